@@ -1,4 +1,5 @@
-// The activation functions, on float32 values. Every CUDA and ROCm kernel uses these.
+// The activation functions and their derivatives, on float32 values. Every CUDA and ROCm kernel uses these.
+// `Result` is the type that the caller will round to: a half type permits a cheaper formula.
 #pragma once
 
 #include <type_traits>
@@ -7,21 +8,100 @@
 
 namespace fusedops {
 
+constexpr float kLog2E = 1.44269504f;
+
+// One instruction each, good to about 1 ulp. Both flush subnormals.
+#ifdef __CUDA_ARCH__
+__device__ __forceinline__ float hardware_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float hardware_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#elif defined(__HIP_DEVICE_COMPILE__)
+__device__ __forceinline__ float hardware_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+__device__ __forceinline__ float hardware_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+#else
+__device__ __forceinline__ float hardware_exp2(float x) { return exp2f(x); }
+__device__ __forceinline__ float hardware_reciprocal(float x) { return 1.0f / x; }
+#endif
+
+template <typename Result = float>
 __device__ __forceinline__ float sigmoid(float z) {
-  // exp(-|z|) cannot overflow, which keeps the lower tail's relative accuracy down into the subnormals.
-  const float tail = expf(-fabsf(z));
-  return __fdividef(z >= 0.0f ? 1.0f : tail, 1.0f + tail);
+  if constexpr (sizeof(Result) == 2) {
+    // Scaling both sides of the fraction by 2^-16 keeps bfloat16's subnormal results from being flushed.
+    return 0x1p-16f * hardware_reciprocal(0x1p-16f + hardware_exp2(fmaf(z, -kLog2E, -16.0f)));
+  } else {
+    // exp(-|z|) cannot overflow, which keeps the lower tail's relative accuracy down into the subnormals.
+    const float tail = expf(-fabsf(z));
+    const float numerator = z >= 0.0f ? 1.0f : tail;
+    const float reciprocal = hardware_reciprocal(1.0f + tail);
+    // One Newton step removes the errors of the sum and of the reciprocal.
+    const float quotient = numerator * reciprocal;
+    return fmaf(fmaf(-quotient, tail, numerator - quotient), reciprocal, quotient);
+  }
 }
 
-template <Activation kActivation>
+template <typename Result = float>
+__device__ __forceinline__ float hyperbolic_tangent(float z) {
+  if constexpr (sizeof(Result) == 2) {
+    // The closed form cancels near 0, where two terms of the series do. Both are within 2^-18 of the result.
+    const float closed_form = fmaf(hardware_reciprocal(1.0f + hardware_exp2(2.0f * kLog2E * z)), -2.0f, 1.0f);
+    const float series = z * fmaf(z * z, -1.0f / 3.0f, 1.0f);
+    return fabsf(z) < 0.0625f ? series : closed_form;
+  } else {
+    return tanhf(z);
+  }
+}
+
+// The standard normal distribution function.
+template <typename Result = float>
+__device__ __forceinline__ float normal_cdf(float z) {
+  if constexpr (sizeof(Result) == 2) {
+    // A minimax fit of log2(cdf(-x)): the tail is within 2^-17 of itself up to x = 6, and keeps falling after that.
+    const float x = fabsf(z);
+    float exponent = fmaf(x, -1.79376627e-6f, 6.07259135e-5f);
+    exponent = fmaf(exponent, x, -9.23184096e-4f);
+    exponent = fmaf(exponent, x, 8.47684219e-3f);
+    exponent = fmaf(exponent, x, -5.38909324e-2f);
+    exponent = fmaf(exponent, x, -0.458541602f);
+    exponent = fmaf(exponent, x, -1.15121436f);
+    const float tail = hardware_exp2(fmaf(exponent, x, -1.0f));
+    return z > 0.0f ? 1.0f - tail : tail;
+  } else {
+    return 0.5f * erfcf(-0.70710678f * z);
+  }
+}
+
+template <Activation kActivation, typename Result = float>
 __device__ __forceinline__ float activate(float z, float slope) {
   if constexpr (kActivation == Activation::kPRelu) return z > 0.0f ? z : slope * z;
   if constexpr (kActivation == Activation::kRelu) return z < 0.0f ? 0.0f : z;  // NaN passes
-  if constexpr (kActivation == Activation::kGelu) return 0.5f * z * erfcf(-0.70710678f * z);
-  if constexpr (kActivation == Activation::kSilu) return z * sigmoid(z);
-  if constexpr (kActivation == Activation::kTanh) return tanhf(z);
-  if constexpr (kActivation == Activation::kSigmoid) return sigmoid(z);
+  if constexpr (kActivation == Activation::kGelu) return z * normal_cdf<Result>(z);
+  if constexpr (kActivation == Activation::kSilu) return z * sigmoid<Result>(z);
+  if constexpr (kActivation == Activation::kTanh) return hyperbolic_tangent<Result>(z);
+  if constexpr (kActivation == Activation::kSigmoid) return sigmoid<Result>(z);
   return z;
+}
+
+// grad * activation'(z). `saved` is the output for ReLU, tanh and sigmoid, and z for the others.
+template <Activation kActivation, typename Result = float>
+__device__ __forceinline__ float backpropagate(float grad, float saved, float slope) {
+  if constexpr (kActivation == Activation::kPRelu) return saved > 0.0f ? grad : slope * grad;
+  if constexpr (kActivation == Activation::kRelu) return saved <= 0.0f ? 0.0f : grad;
+  if constexpr (kActivation == Activation::kTanh) return grad * fmaf(-saved, saved, 1.0f);
+  if constexpr (kActivation == Activation::kSigmoid) return grad * (saved * (1.0f - saved));
+  if constexpr (kActivation == Activation::kGelu) {
+    const float density = 0.39894228f * hardware_exp2(-0.5f * kLog2E * saved * saved);
+    return grad * fmaf(saved, density, normal_cdf<Result>(saved));
+  }
+  if constexpr (kActivation == Activation::kSilu) {
+    const float gate = sigmoid<Result>(saved);
+    return grad * (gate * fmaf(saved, 1.0f - gate, 1.0f));
+  }
+  return grad;
 }
 
 template <Activation kActivation>
