@@ -1,0 +1,104 @@
+"""Derivatives of the fused product: one pass through the epilogue, then two products on our own kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _definition, _fused_matmul
+from ._epilogue_backward import epilogue_gradients, is_transposed
+
+
+def setup_context(ctx: Any, arguments: tuple[Any, ...], result: Any) -> None:
+    a, b, bias, alpha, c, activation = arguments[:6]
+    saved = result[1] if isinstance(result, tuple) else None if activation == "none" else result
+    wants = ctx.needs_input_grad
+    ctx.save_for_backward(a if wants[1] else None, b if wants[0] else None, alpha, saved)
+    if forward_ad._current_level >= 0:
+        ctx.save_for_forward(a, b, alpha, saved)
+    ctx.set_materialize_grads(False)
+    ctx.options = arguments[5:]
+    ctx.operands = (a.dtype, a.shape, is_transposed(a), b.shape, is_transposed(b))
+    ctx.terms = (bias.dtype if wants[2] else None, (c.dtype, c.shape) if wants[4] else None)
+
+
+def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    wants = ctx.needs_input_grad
+    if grad is None and grad_z is None:
+        return (None,) * len(wants)
+    a, b, alpha, saved = ctx.saved_tensors
+    activation, slope, scale, beta, _, transposed_out, tf32_switch, caller = ctx.options
+    dtype, a_shape, a_transposed, b_shape, b_transposed = ctx.operands
+    bias_dtype, c_description = ctx.terms
+
+    dz_dtype = dtype if wants[0] or wants[1] else None
+    if c_description:
+        dz_dtype = torch.promote_types(dtype, c_description[0])
+    dz, dbias, dalpha = epilogue_gradients(
+        grad, grad_z, saved, alpha, activation, slope, transposed_out, dz_dtype, bias_dtype, wants[3]
+    )
+    da = db = dc = None
+    if c_description:
+        dc = (dz if beta == 1 else dz * beta).sum_to_size(c_description[1])
+        dz = dz.to(dtype)
+    if len(a_shape) == 1 and dz is not None:
+        a, dz = None if a is None else a.unsqueeze(0), dz.unsqueeze(-2)
+    if wants[0]:
+        da = _summed_product(dz, b.mT, a_shape, a_transposed, scale, tf32_switch, caller)
+    if wants[1]:
+        db = _summed_product(a.mT, dz, b_shape, b_transposed, scale, tf32_switch, caller)
+    return da, db, dbias, dalpha, dc, *(None,) * len(ctx.options)
+
+
+def _product(
+    left: Tensor, right: Tensor, dtype: torch.dtype | None, transposed: bool, scale: float, tf32_switch: str, op: str
+) -> Tensor:
+    arguments = (left, right, None, None, None, "none", 0.0, scale, 1.0, dtype, transposed, tf32_switch, op)
+    if not torch._C._is_any_autocast_enabled():
+        return _fused_matmul.fused_matmul(*arguments)
+    with torch._C._DisableAutocast():  # a gradient has the precision that the forward pass had
+        return _fused_matmul.fused_matmul(*arguments)
+
+
+def _summed_product(left: Tensor, right: Tensor, shape: torch.Size, transposed: bool, *options: Any) -> Tensor:
+    """left @ right, summed over the batch axes that `shape` lacks."""
+    if left.dim() == right.dim() == len(shape) == 2 or (right.dim() == 2 and left.shape[:-1] == shape[:-1]):
+        return _product(left, right, None, transposed, *options)
+    if len(shape) == 2 and left.shape[:-2] == right.shape[:-2] and _joins_cheaply(left.mT, right):
+        return _product(left.mT.flatten(0, -2).mT, right.flatten(0, -2), None, transposed, *options)
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if batch == shape[:-2] and len(shape) > 1:
+        return _product(left, right, None, transposed, *options)
+    parts = _product(left, right, torch.promote_types(left.dtype, torch.float32), transposed, *options)
+    if transposed:
+        return parts.mT.sum_to_size(*shape[:-2], shape[-1], shape[-2]).to(left.dtype).mT
+    return parts.sum_to_size(shape).to(left.dtype)
+
+
+def _joins_cheaply(x: Tensor, y: Tensor) -> bool:
+    """Whether stacking the batches of x and y by rows is free, or at least cheaper than a product for each batch."""
+    rows, k, n = x.shape[-2], x.shape[-1], y.shape[-1]
+    return not (is_transposed(x) or is_transposed(y)) or rows * (k + n) < k * n
+
+
+def jvp(ctx: Any, *tangents: Any) -> Any:
+    a, b, alpha, saved = ctx.saved_tensors
+    da, db, dbias, dalpha, dc = tangents[:5]
+    activation, slope, scale, beta, out_dtype, transposed_out, tf32_switch, caller = ctx.options
+    options = (torch.promote_types(a.dtype, torch.float32), transposed_out, scale, tf32_switch, caller)
+    dz = a.new_zeros((), dtype=options[0])
+    for left, right in ((da, b), (a, db)):
+        if left is not None and right is not None:
+            dz = dz + _product(left, right, *options)
+    if dbias is not None:
+        dz = dz + dbias
+    if dc is not None:
+        dz = dz + beta * _definition.widen(dc)
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    dz = dz.expand(*batch, *a.shape[-2:-1], b.shape[-1]).contiguous()
+    dout = _definition.through_activation(dz, saved, activation, slope if alpha is None else alpha)
+    if dalpha is not None and activation == "prelu":
+        dout = dout + _definition.through_slopes(dalpha, saved)
+    dtype = out_dtype or a.dtype
+    return (dout.to(dtype), dz.to(dtype)) if activation in _definition.NEEDS_PREACTIVATION else dout.to(dtype)

@@ -1,0 +1,12 @@
+"""Builds each backend that has a toolchain. docs/install.md lists the settings."""
+
+import sys
+from pathlib import Path
+
+from setuptools import setup
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from build_support.commands import setup_arguments
+
+setup(**setup_arguments())
