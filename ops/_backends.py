@@ -76,7 +76,7 @@ class Backend:
         if self.device_count() == 0:
             cure = "update the driver, or rebuild with a toolkit that it supports"
             raise Unavailable(f"the {self.name} backend finds no device that it can use; {cure}")
-        if self.name == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        if self is BACKENDS["cuda"] and torch.cuda.get_device_capability(device) < (8, 0):
             raise Unavailable(f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0")
 
     def function(self, name: str, *, guarded: bool = False) -> Callable[..., Any]:

@@ -4,7 +4,10 @@ from functools import cache
 
 import pytest
 import torch
+from host_backend import host_backend, record, serving_cpu
 from hypothesis import HealthCheck, settings
+
+from build_support import MissingToolchain
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -33,6 +36,38 @@ def _common_setup(request, monkeypatch):
         monkeypatch.setenv("FUSEDOPS_REQUIRE_NATIVE", "1")
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ACCELERATORS)])
+def _on(request):
+    if request.param == "host":
+        request.getfixturevalue("host")
+    return torch.device({"cuda": "cuda:0", "rocm": "cuda:0", "ascend": "npu:0"}.get(request.param, "cpu"))
+
+
+_ACCELERATOR_PARAMS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ACCELERATORS]
+
+
+@pytest.fixture(params=["cpu", *_ACCELERATOR_PARAMS])
 def device(request):
-    return torch.device({"cpu": "cpu", "ascend": "npu:0"}.get(request.param, "cuda:0"))
+    return _on(request)
+
+
+@pytest.fixture(params=["host", *_ACCELERATOR_PARAMS])
+def native_device(request):
+    """Where the dense products go through a binding. "host" is the CPU under the `host` fixture."""
+    return _on(request)
+
+
+@pytest.fixture(params=["cpu", "host", *_ACCELERATOR_PARAMS])
+def any_device(request):
+    return _on(request)
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """Serves the CPU's dense products with the real binding over plain loops; gives the latest product's record."""
+    try:
+        backend = host_backend()
+    except MissingToolchain as missing:
+        pytest.skip(str(missing))
+    monkeypatch.setenv("FUSEDOPS_REQUIRE_NATIVE", "1")
+    with serving_cpu(backend):
+        yield record()

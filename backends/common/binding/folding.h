@@ -41,12 +41,11 @@ class Folding {
   // How many axes are left; `batch` and `rows` are the last two.
   int count() const { return count_; }
 
-  // Operand number `operand`, whose columns are the last axis of `tensor`.
-  Matrix matrix(size_t operand, const Tensor& tensor) const {
+  // Operand number `operand`, whose last axis broadcasts to `cols` columns.
+  Matrix matrix(size_t operand, const Tensor& tensor, int64_t cols) const {
     if (!tensor) return {};
-    const int64_t cols = tensor.dim ? tensor.size(-1) : 1;
-    const int64_t col_stride = broadcast_stride(tensor, 0);
     // An axis of one element may have any stride: give it that of a dense matrix.
+    const int64_t col_stride = cols > 1 ? broadcast_stride(tensor, 0) : 1;
     const int64_t row_stride = rows.size > 1 ? rows.strides[operand] : col_stride > 1 ? 1 : cols;
     return {tensor.data, batch.strides[operand], row_stride, col_stride, *tensor.dtype};
   }
