@@ -1,0 +1,142 @@
+"""The built-in families of cases."""
+
+import random
+from dataclasses import replace
+from itertools import product
+
+from .case import CHOICES, ELEMENTWISE, Case
+
+LARGEST_RANDOM_SIZE = 16384
+
+# matmul_prelu's families, which the headline figures average over.
+WORKLOADS = {
+    "large": [
+        Case(4096, 4096, 4096, "bfloat16", "nk"),
+        Case(8192, 8192, 8192, "bfloat16", "nk"),
+        Case(3072, 3072, 3072, "float16", "kn"),
+        Case(8192, 3072, 768, "bfloat16", "nk"),
+    ],
+    "tall": [
+        Case(65536, 512, 128, "bfloat16", "nk"),
+        Case(65536, 1024, 512, "bfloat16", "nk"),
+        Case(204800, 80, 144, "float16", "nk"),
+    ],
+    "fp32": [Case(m, 3072, 3072, "float32", "kn") for m in (3072, 512, 256, 128, 64, 32, 16)],
+    "fp32-layers": [
+        Case(65536, 256, 512, "float32", "nk"),
+        Case(2048, 1024, 479, "float32", "nk"),
+        Case(32008, 512, 128, "float32", "nk"),
+        Case(200704, 128, 64, "float32", "nk"),
+    ],
+    "tf32": [Case(m, 3072, 3072, "tf32", "kn") for m in (3072, 512, 256, 128, 64, 32, 16)],
+    "small": [
+        Case(1024, 640, 256, "float16", "kn", out="float32"),
+        Case(128, 80, 200, "float32", "kn"),
+        Case(128, 200, 90, "float32", "kn"),
+        Case(1000, 128, 576, "float32", "nk"),
+        Case(2048, 512, 13, "float32", "nk"),
+    ],
+    "skinny": [
+        Case(1, 4096, 4096, "bfloat16", "nk"),
+        Case(16, 4096, 4096, "bfloat16", "nk"),
+        Case(64, 14336, 4096, "bfloat16", "nk"),
+        Case(128, 3072, 3072, "float16", "kn"),
+        Case(256, 256, 16384, "bfloat16", "kn"),
+    ],
+    "ragged": [
+        Case(4097, 4095, 4093, "bfloat16", "nk"),
+        Case(2048, 50257, 768, "bfloat16", "nk"),
+        Case(65536, 512, 13, "float16", "nk"),
+        Case(8192, 1024, 479, "bfloat16", "nk"),
+        Case(65536, 1, 256, "float16", "nk"),
+    ],
+}
+
+
+def _width() -> list[Case]:
+    """Every op through every way of calling it, at a small and a large size that no kernel was tuned on."""
+    cases = []
+    for base in (Case(200, 328, 168), Case(6000, 2304, 1408)):
+        for op in ("matmul_prelu", "matmul_sigmoid", "matmul_gelu", "matmul_gated_silu", "fused_linear", *ELEMENTWISE):
+            plain = replace(base, op=op)
+            cases += [plain, replace(plain, clock="call"), replace(plain, way="training")]
+            cases += [replace(plain, dtype="float32"), replace(plain, batch=6, m=base.m // 4)]
+            cases += [replace(plain, view=view) for view in ("transposed", "sliced", "offset")]
+            if op not in ELEMENTWISE:
+                cases.append(replace(plain, way="autocast"))
+        for plain in (replace(base, op="fused_conv1d", batch=4), replace(base, op="grouped_matmul", groups=6)):
+            cases += [plain, replace(plain, clock="call"), replace(plain, way="training")]
+        for op in ("matmul", "matmul_int4", "matmul_int8", "matmul_fp8"):
+            cases += [replace(base, op=op), replace(base, op=op, clock="call")]
+    return cases
+
+
+FAMILIES = {
+    **WORKLOADS,
+    "call": [
+        *(replace(case, clock="call") for case in WORKLOADS["small"]),
+        Case(128, 80, 200, "float32", op="fused_linear", clock="call"),
+        Case(32, 128, dtype="float32", op="tanh", clock="call"),
+    ],
+    "training": [
+        replace(case, way="training")
+        for case in (
+            Case(3072, 3072, 3072, "float32", "kn"),
+            Case(32008, 512, 128, "float32"),
+            *WORKLOADS["tall"],
+            Case(8192, 3072, 768),
+            Case(128, 80, 200, "float32", clock="call"),
+        )
+    ],
+    "elementwise": [
+        *(Case(8192, 8192, dtype=dtype, op=op) for op, dtype in product(ELEMENTWISE, ("bfloat16", "float32"))),
+        *(Case(8192, 8192, op=op, view=view) for op, view in product(("tanh", "add"), CHOICES["view"][1:])),
+    ],
+    "convolution": [
+        Case(m, n, k, dtype, op="fused_conv1d", batch=batch)
+        for batch, m, n, k in ((8, 4001, 512, 128), (64, 3136, 128, 64))
+        for dtype in ("float32", "tf32", "bfloat16")
+    ],
+    "gated": [
+        Case(m, n, k, op="matmul_gated_silu") for m, n, k in ((8192, 1536, 576), (4096, 14336, 4096), (16, 14336, 4096))
+    ],
+    "grouped": [Case(m, 2048, 1536, op="grouped_matmul", groups=64) for m in (512, 16384)],
+    "quantized": [
+        Case(m, 8192, 8192, op=op)
+        for op, sizes in (("matmul_int4", (1, 16, 64, 4096)), ("matmul_int8", (1, 16)), ("matmul_fp8", (4096,)))
+        for m in sizes
+    ],
+    "width": _width(),
+    "compile": [
+        replace(case, way="compile")
+        for case in _width()
+        if case == Case(case.m, case.n, case.k, op=case.op, groups=case.groups)
+    ],
+}
+
+
+def family(name: str) -> list[Case]:
+    if name == "workloads":
+        return [case for member in WORKLOADS for case in family(member)]
+    return [replace(case, family=name) for case in FAMILIES[name]]
+
+
+def random_sweep(count: int, seed: int) -> list[Case]:
+    """Log-uniform sizes in every dtype and layout. Every second problem has rows that are not 16-byte aligned."""
+    generator = random.Random(seed)
+    cases = []
+    for index in range(count):
+        m, n, k = (round(LARGEST_RANDOM_SIZE ** generator.random()) for _ in range(3))
+        view = generator.choice(("dense", "transposed"))
+        if index % 2 == 0:
+            n, k = _aligned(n), _aligned(k)
+            m = _aligned(m) if view == "transposed" else m
+        elif n % 4 == 0:
+            n -= 1
+        dtype, layout = generator.choice(CHOICES["dtype"]), generator.choice(CHOICES["layout"])
+        cases.append(Case(m, n, k, dtype, layout, view=view, family="sweep"))
+    return cases
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 8) * 8

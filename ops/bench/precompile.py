@@ -1,0 +1,56 @@
+"""Fills Inductor's and Triton's caches on disk from several processes, so that the timed run only loads from them."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from .case import Case
+from .contenders import OURS, bind, make_inputs, needs_compiling, settings, variants_of
+
+Task = tuple[str, Case]
+
+
+def plan_tasks(cases: Sequence[Case], peers: Sequence[str]) -> list[Task]:
+    """Each compilation once, with Triton's short ones last."""
+    tasks = dict.fromkeys(
+        (name, replace(case, family="", clock="device"))
+        for case in cases
+        for name in (OURS, *peers)
+        if needs_compiling(name, case)
+    )
+    return sorted(tasks, key=lambda task: task[0] == "triton")
+
+
+def compile_all(tasks: Sequence[Task], device: torch.device, jobs: int) -> Iterator[None]:
+    """Yields as each task ends."""
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        for future in as_completed([pool.submit(_compile, name, case, device) for name, case in tasks]):
+            yield future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers already fill the cores
+    os.environ["TORCHINDUCTOR_MAX_AUTOTUNE_REPORT_CHOICES_STATS"] = "0"
+
+
+def _compile(contender: str, case: Case, device: torch.device) -> None:
+    torch.compiler.reset()
+    if device.index is not None:
+        torch.accelerator.set_device_index(device)
+    with settings(case, device):
+        for variant in variants_of(contender, case, device):
+            with suppress(Exception):  # the timed run meets the same failure, and reports it
+                inputs = make_inputs(case, device)
+                out = bind(variant, inputs, None)()
+                if case.way == "training":
+                    out.backward(torch.randn_like(out))
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

@@ -1,0 +1,28 @@
+"""Tuning files: plans that ``python -m ops tune`` measured to be the fastest on one kind of card."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from .. import planner
+from .file import Identity, read_for
+
+__all__ = ["load", "unload"]
+
+
+def load(path: str | os.PathLike[str], device: torch.device | int | None = None) -> int:
+    """Makes the file's plans the choice on a CUDA device (by default the current one), and returns their number.
+
+    A file that is damaged, or was made for another card or build, raises ValueError and changes nothing.
+    """
+    index = torch.cuda._get_device_index(device, optional=True)
+    entries = read_for(Path(path), Identity.of(index))
+    for entry in entries:
+        planner.pin_plan(index, entry.signature, entry.plan)
+    return len(entries)
+
+
+def unload() -> None:
+    """Returns every device to the planner's own choices."""
+    planner.clear_pinned_plans()
