@@ -4,7 +4,7 @@ find_toolchain() -> toolchain          raises MissingToolchain, saying what is m
 build(toolchain, job) -> list[Path]    the libraries to install in ops/, the first named libfusedops_<backend>.so
 """
 
-BACKENDS = ["cuda"]
+BACKENDS = ["cuda", "rocm", "ascend"]
 
 
 class MissingToolchain(Exception):

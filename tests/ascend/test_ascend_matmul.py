@@ -1,0 +1,198 @@
+"""The fused product on Ascend. Tests that take `npu` run in emulation and, where there is one, on the hardware."""
+
+from functools import partial
+
+import pytest
+import torch
+from ascend_emulation import mapped, mirror, sparse_file
+from matmul_cases import CASES, DTYPES, Case, assert_accurate
+
+import ops
+from ops import tiling
+from ops._accuracy import reference, relative_rms_error
+from ops._ascend import product
+from ops._ascend.arguments import MatmulArguments
+from ops._fused_matmul import fused_matmul, with_preactivation
+from ops._problem import ACTIVATIONS, Problem
+from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
+
+HALF = torch.float16
+REFERENCE = Case(1024, 640, 256, HALF, b_layout="row", float32_terms=True, float32_out=True)
+SPECIAL = [torch.nan, torch.inf, -torch.inf, 0.0, -1.0, 2.0, -1e-30, 1e30, -1e30]
+
+
+def assert_runs(problem):
+    assert_accurate(fused_matmul(*problem), problem)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_shared_cases(case, emulator):
+    assert_runs(case.build())
+    assert len(emulator.launches) == 1
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        REFERENCE,
+        Case(3, 5, 65_536, HALF),
+        Case(2, 3, 70_001, b_layout="row"),
+        Case(2, 70_001, 3, torch.bfloat16, b_layout="row"),
+        Case(70_001, 2, 3, HALF, a_layout="col"),
+        Case(5, 1100, 9, HALF, a_batch=(50,), b_batch=(50,)),
+        Case(9, 7, 5, a_batch=(2, 1), b_batch=(3,)),
+        Case(9, 7, 5, HALF, "row-padded", a_batch=(2, 3), beta=0.5, activation="silu"),
+        Case(9, 7, 0, float32_terms=True, beta=2.0, a_layout="col"),
+        Case(9, 7, 0, activation="sigmoid", bias=False),
+    ],
+    ids=str,
+)
+def test_long_and_batched_problems(case, npu):
+    assert_runs(case.build(npu))
+
+
+def test_reference_problem_on_two_cores_with_a_fixed_tile(emulator, monkeypatch):
+    fixed = partial(tiling.generate, cores=2, base=(256, 128))
+    monkeypatch.setattr(tiling, "generate", lambda problem, soc, cores: fixed(problem, soc))
+    assert_runs(REFERENCE.build())
+    (launch,) = emulator.launches
+    assert (launch["blocks"], launch["products_with_bias"]) == (1, 2)
+    assert (launch["unified_buffer_bytes"], launch["queue_buffers"]) == (KERNEL_UB_BYTES, 2)
+
+
+def test_a_block_is_finished_in_bands(emulator, monkeypatch):
+    emulator.chip = tiling.chip_named("Ascend910B4")
+    monkeypatch.setattr(product, "SCRATCH_BYTES_PER_CORE", 1)
+    assert_runs(Case(30_001, 9, 5, HALF, beta=1.0).build())
+    (launch,) = emulator.launches
+    assert launch["blocks"] == 20
+    assert launch["products"] > 100
+    assert launch["workspace_bytes"] - SYSTEM_WORKSPACE_BYTES < 30_001 * 9 * 4 / 2
+
+
+@pytest.mark.parametrize("layout", ["row", "col", "row-padded", "col-offset"])
+def test_operands_are_not_copied(emulator, layout):
+    problem = Case(20, 24, 28, HALF, layout, layout, alpha="single", a_batch=(2,)).build()
+    assert_runs(problem)
+    assert emulator.launches[0]["addresses"][:4] == [tensor.data_ptr() for tensor in problem[:4]]
+
+
+def test_broadcast_and_vector_operands(npu):
+    ones = partial(torch.ones, device=npu)
+    a, b = torch.tensor([1.0, 2.0, 3.0], device=npu), -ones(1, 1).expand(3, 2)
+    bias, alpha = (2 * ones(1)).expand(2), (ones(1) / 2).expand(2)
+    assert ops.matmul_prelu(a.expand(4, 3), b, bias, alpha).tolist() == [[-2, -2]] * 4
+    assert ops.matmul_prelu(a, b.expand(5, 3, 2), bias, alpha[0]).tolist() == [[-2, -2]] * 5
+    assert ops.matmul(a, b, c=ones(1)).tolist() == [-5, -5]
+    assert ops.matmul(ones(0, 3), b).shape == (0, 2)
+
+
+def test_private_formats_are_unpacked_before_strides_are_read(emulator):
+    problem = Case(9, 7, 5, beta=1.0).build()
+    tiled = [torch.full_like(tensor, torch.nan) for tensor in problem[:5]]
+    contents = {packed.data_ptr(): tensor for packed, tensor in zip(tiled, problem, strict=False)}
+    emulator.unpacked = lambda tensor: contents[tensor.data_ptr()]
+    assert_accurate(fused_matmul(*tiled, *problem[5:]), problem)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_over_their_range_and_special_values(activation, npu):
+    z = torch.cat([torch.tensor(SPECIAL), torch.linspace(-110, 20, 2001), torch.logspace(-30, 0, 100)])
+    problem = Problem(z[:, None].to(npu), torch.ones(1, 1, device=npu), activation=activation, slope=0.25)
+    assert_runs(problem)
+
+
+def test_prelu_is_a_select(npu):
+    z, alpha = torch.tensor(SPECIAL)[:, None], torch.tensor([0.0, -2.0, 3.0, torch.inf, torch.nan])
+    out = ops.matmul_prelu(z.to(npu), torch.ones(1, 5, device=npu), None, alpha.to(npu)).cpu()
+    expected = torch.where(z > 0, z, alpha * z)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(out.nan_to_num().signbit(), expected.nan_to_num().signbit())
+
+
+def test_half_results_are_rounded_once(npu):
+    a, b = torch.tensor([[2048, 1], [60000, 60000]], dtype=HALF, device=npu), -torch.ones(2, 1, dtype=HALF, device=npu)
+    assert ops.matmul_prelu(a, b, None, 0.375).tolist() == [[-768.5], [-44992.0]]
+
+
+def test_float32_keeps_its_precision(npu):
+    problem = Case(16, 16, 4096, activation="none").build(npu)
+    assert relative_rms_error(fused_matmul(*problem), reference(problem)) < 5e-7
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_preactivation(dtype, npu):
+    problem = Case(33, 21, 17, dtype, transposed_out=True).build(npu)
+    out, z = with_preactivation(*problem)
+    assert_accurate(out, problem)
+    assert_accurate(z, problem._replace(activation="none", alpha=None))
+    assert out.stride() == z.stride() == (1, 33)
+
+
+def test_gradients(npu):
+    def gradients(device, dtype):
+        leaves = [x.to(device, dtype).requires_grad_() for x in Case(33, 21, 17).build()[:4]]
+        return [x.cpu().float() for x in torch.autograd.grad(ops.matmul_prelu(*leaves).sum(), leaves)]
+
+    torch.testing.assert_close(gradients(npu, torch.float32), gradients("cpu", torch.float64))
+
+
+def far_apart(folder, name, values, strides):
+    """The values in a sparse file, with the given strides."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
+    return (
+        mapped(sparse_file(folder / name, span * values.itemsize), values.dtype)
+        .as_strided(values.shape, strides)
+        .copy_(values)
+    )
+
+
+def test_input_offsets_past_32_bits(emulator):
+    a, b, bias, alpha = Case(5000, 3, 4, HALF, b_layout="row", a_batch=(2,), b_batch=(2,)).build()[:4]
+    a = far_apart(emulator.folder, "a", a, (4, 2**19, 1))
+    b = far_apart(emulator.folder, "b", b, (2**32, 3, 1))
+    assert_runs(Problem(a, b, bias, alpha, activation="prelu"))
+    assert emulator.launches[0]["addresses"][:2] == [a.data_ptr(), b.data_ptr()]
+
+
+def test_rows_too_far_apart_for_matmul_are_copied(emulator):
+    a, b = Case(20, 3, 4, HALF).build()[:2]
+    assert_runs(Problem(far_apart(emulator.folder, "a", a, (2**27, 1)), b))
+
+
+def test_output_offsets_past_32_bits(emulator):
+    # Told that 2^24 cores share the batch, the two that are launched do only its first and last two matrices.
+    cores, folder = 2**24, emulator.folder
+    plan = tiling.generate(tiling.Problem(16, 16, 16, bias=False))
+    arguments = MatmulArguments(batch=cores + 2, cores=cores, a_pitch=16, b_pitch=16, has_product=1, band_rows=16)
+    arguments.scale, arguments.tiling[:] = 1, plan
+    mirror(folder / "ones", torch.ones(16, 16, dtype=HALF), copy=True)
+    out = sparse_file(folder / "out", arguments.batch * 512)
+    workspace = sparse_file(folder / "workspace", SYSTEM_WORKSPACE_BYTES + 2048)
+    emulator.run("matmul_float16", 1, bytes(arguments), [folder / "ones"] * 2 + ["-"] * 3 + [out, "-", workspace])
+    assert mapped(out, HALF)[-513:].tolist() == [0] + [16] * 512
+
+
+def test_what_the_kernel_cannot_serve_falls_back_with_a_warning(emulator, monkeypatch):
+    monkeypatch.setattr(product, "INT32_MAX", 8)
+    problem = Case(9, 7, 5).build()
+    with pytest.raises(RuntimeError, match=r"FUSEDOPS_REQUIRE_NATIVE.*below 2\^31"):
+        fused_matmul(*problem)
+    monkeypatch.delenv("FUSEDOPS_REQUIRE_NATIVE")
+    with pytest.warns(RuntimeWarning, match="split the product"):
+        assert_runs(problem)
+    assert not emulator.launches
+
+
+def test_first_use_checks_the_kernel_once(emulator, checking_itself):
+    problem = Case(9, 7, 5).build()
+    assert_runs(problem)
+    trial_launches = len(emulator.launches) - 1
+    assert_runs(problem)
+    assert len(emulator.launches) - 2 == trial_launches > 0
+
+
+def test_first_use_catches_a_wrong_kernel(emulator, checking_itself):
+    emulator.matmul = lambda *arguments: arguments[5].zero_()
+    with pytest.raises(RuntimeError, match="ascend backend's matmul kernel failed its first-use check"):
+        fused_matmul(*Case(9, 7, 5).build())
