@@ -36,13 +36,13 @@ class Job:
         """Adds a step that compiles `source` with a gcc-like or nvcc command, and returns its object file."""
         target = self.folder / f"{source.parent.name}-{source.name}.o"
         depfile = target.with_suffix(".d")
-        self._add(target, [source], [*command, "-MD", "-MF", depfile, "-c", source, "-o", target])
+        self.add(target, [source], [*command, "-MD", "-MF", depfile, "-c", source, "-o", target])
         self._steps.append(f"  depfile = {_escape(depfile)}\n  deps = gcc")
         return target
 
     def link(self, command: Command, objects: Sequence[Path], name: str, libraries: Command = ()) -> Path:
         target = self.folder / name
-        self._add(target, objects, [*command, "-shared", *objects, *libraries, "-o", target])
+        self.add(target, objects, [*command, "-shared", *objects, *libraries, "-o", target])
         return target
 
     def compile_binding(self, *flags: str) -> list[Path]:
@@ -65,9 +65,12 @@ class Job:
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         subprocess.run([ninja, *jobs], cwd=self.folder, check=True)
 
-    def _add(self, target: Path, inputs: Sequence[Path], command: Command) -> None:
+    def add(self, target: Path, inputs: Sequence[Path], command: Command) -> None:
+        """Adds a step that makes `target` from `inputs`."""
         line = shlex.join(map(str, command)).replace("$", "$$")
         self._steps.append(f"build {_escape(target)}: run {' '.join(map(_escape, inputs))}\n  line = {line}")
+
+    _add = add
 
 
 def _escape(path: Path) -> str:

@@ -1,5 +1,7 @@
 """The accuracy promise as code: a result against float64. Tests, `python -m ops check` and first-use checks use it."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -60,3 +62,25 @@ def assert_accurate(out: Tensor, problem: Problem, *, tf32: bool = False) -> Non
         raise AssertionError(f"the result has dtype {out.dtype}, expected {problem.out_dtype or problem.a.dtype}")
     expected = reference(problem)
     assert_within(out, expected, error_bound(problem, expected, tf32=tf32))
+
+
+def assert_gradients_accurate(run: Callable[..., Tensor], problem: Problem) -> None:
+    """Holds each gradient of `run(*problem)` to a few roundings of its dtype, as a relative RMS error."""
+    exact = in_float64(problem)
+    z = _definition.preactivation(exact)
+    # Where z is within its error of 0, either side of a kink is right: send no gradient there.
+    is_clear = z.abs() > error_bound(problem._replace(activation="none"), z) + torch.finfo(torch.float16).tiny
+    generator = torch.Generator().manual_seed(0)
+    grad = (torch.rand(z.shape, generator=generator) + 0.5).bfloat16().to(z) * is_clear
+
+    def gradients(function: Callable[..., Tensor], arguments: Problem) -> Sequence[Tensor]:
+        leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in arguments[:5]]
+        out = function(*leaves, *arguments[5:])
+        return torch.autograd.grad(out, [leaf for leaf in leaves if leaf is not None], grad.to(out))
+
+    names = [name for name, tensor in zip(Problem._fields, problem[:5], strict=False) if tensor is not None]
+    expected = gradients(lambda *arguments: _definition.fused_matmul(Problem(*arguments), False)[0], exact)
+    limit = max(4 * torch.finfo(problem.a.dtype).eps, 1e-5)
+    for name, found, wanted in zip(names, gradients(run, problem), expected, strict=True):
+        if not (error := relative_rms_error(found, wanted)) <= limit:
+            raise AssertionError(f"the gradient of {name} has a relative RMS error of {error:.2g}, over {limit:.2g}")

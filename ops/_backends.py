@@ -79,6 +79,14 @@ class Backend:
         if self is BACKENDS["cuda"] and torch.cuda.get_device_capability(device) < (8, 0):
             raise Unavailable(f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0")
 
+    def serves_every_device(self) -> bool:
+        """Whether a call may go to the binding without a look at which device it is for."""
+        if self is not BACKENDS["cuda"]:
+            return True
+        cards = range(torch.cuda.device_count())
+        has_own_plans = len(cards) > 1 and os.environ.get("FUSEDOPS_TUNING_FILE")
+        return not has_own_plans and all(torch.cuda.get_device_capability(card) >= (8, 0) for card in cards)
+
     def function(self, name: str, *, guarded: bool = False) -> Callable[..., Any]:
         """The private op of that name. A guarded one returns None wherever the public op has to run instead."""
         return _private_op(self.namespace, name, guarded)
@@ -105,6 +113,9 @@ class AscendBackend(Backend):
 
     def function(self, name: str, *, guarded: bool = False) -> Callable[..., Any]:
         return getattr(self.glue, name)
+
+    def serves_every_device(self) -> bool:
+        return False  # its glue has to see each call
 
 
 BACKENDS = {
@@ -133,6 +144,12 @@ def _private_op(namespace: str, name: str, guarded: bool) -> Callable[..., Any]:
     return getattr(getattr(torch.ops, namespace), name).default._op
 
 
+@cache
+def load_tuning_file(device: torch.device) -> None:
+    if path := os.environ.get("FUSEDOPS_TUNING_FILE"):
+        import_module(".tuning", __package__).load(path, device)
+
+
 class Kernel:
     """One private op, on whichever backend serves a tensor's device.
 
@@ -159,7 +176,7 @@ class Kernel:
         Kernel.instances.append(self)
 
     def reset(self) -> None:
-        self._ready: dict[torch.device, Callable[..., Any] | None] = {}
+        self._ready: dict[torch.device, Any] = {}
         self._on_trial = False
         self.shortcut: Any = None
         self.shortcut_is_cuda: bool | None = None
@@ -167,19 +184,22 @@ class Kernel:
     def run(self, op: str, tensor: Tensor, *arguments: Any) -> Any:
         """The private op's result on the device of `tensor`, or None where the PyTorch definition has to run."""
         device = tensor.device
+        if tensor.dtype is torch.float64:
+            return None
         try:
-            function = self._ready[device] if device in self._ready else self._prepare(device, tensor.dtype)
-            return function(*arguments) if function and tensor.dtype is not torch.float64 else None
+            function = self._ready.get(device, False)
+            if function is False:
+                function = self._prepare(device)
+            return function(*arguments) if function else None
         except Unavailable as cause:
-            if tensor.dtype is not torch.float64:
-                fall_back(op, str(cause))
+            fall_back(op, str(cause))
             return None
         except RuntimeError as error:
             if str(error).startswith("out of memory"):
                 raise torch.OutOfMemoryError(f"{op}: {device} is {error}") from None
             raise
 
-    def _prepare(self, device: torch.device, dtype: torch.dtype) -> Callable[..., Any] | None:
+    def _prepare(self, device: torch.device) -> Callable[..., Any] | None:
         backend = SERVING.get(device.type)
         if backend is None:
             self._ready[device] = None
@@ -188,13 +208,15 @@ class Kernel:
             raise Unavailable(f"the {backend.name} backend has no kernel for it")
         with _first_use:
             backend.require(device)
+            if backend is BACKENDS["cuda"]:
+                load_tuning_file(device)
             function = backend.function(self.name)
             if backend.checks_itself and self.trial:
                 if self._on_trial or backend.is_capturing():
                     return function
                 self._run_trial(self.trial, backend, device)
             self._ready[device] = function
-            if self._shortcut_name and not isinstance(backend, AscendBackend):
+            if self._shortcut_name and backend.serves_every_device():
                 self.shortcut = backend.function(self._shortcut_name, guarded=True)
                 self.shortcut_is_cuda = device.type == "cuda"
         return function

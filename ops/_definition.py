@@ -18,7 +18,8 @@ def widen(tensor: Tensor) -> Tensor:
 
 def activate(z: Tensor, activation: str, alpha: Tensor | None = None, slope: float = 0.0) -> Tensor:
     if activation == "prelu":
-        return F.leaky_relu(z, slope) if alpha is None else torch.ops.aten._prelu_kernel(z, alpha.to(z.dtype).flatten())
+        # F.prelu would run the slopes along axis 1; the op under it broadcasts them.
+        return F.leaky_relu(z, slope) if alpha is None else torch.ops.aten._prelu_kernel(z, alpha.to(z.dtype))
     if activation == "gelu":
         # Unlike F.gelu, this keeps its accuracy in the lower tail and gives infinity for infinity.
         return 0.5 * z * torch.erfc(z * -math.sqrt(0.5))

@@ -16,7 +16,7 @@ from ._registry import define, needs_autograd
 
 Gradients = tuple[Any, Any, Any]  # dz, dbias and dalpha: each a tensor, or None if it was not wanted
 
-_DTYPE_CODES = {None: -1, torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}  # as in abi.h
+DTYPE_CODES = {None: -1, torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}  # as in abi.h
 _KERNEL_TYPES = (Tensor, FakeTensor, FunctionalTensor)  # other subclasses know PyTorch's ops better than ours
 
 
@@ -40,7 +40,7 @@ def epilogue_gradients(
     """A dtype of None says that the gradient is not wanted. grad_z, and no grad, come only in second derivatives."""
     wants_alpha = wants_alpha and activation == "prelu" and grad is not None
     arguments = (grad, saved, alpha, activation, slope, transposed, dz_dtype, bias_dtype, wants_alpha)
-    if grad_z is not None or type(grad) not in _KERNEL_TYPES or _is_differentiated(grad, saved, alpha):
+    if grad_z is not None or type(grad) not in _KERNEL_TYPES or is_differentiated(grad, saved, alpha):
         return _by_definition(*arguments, grad_z)
     if saved is None and dz_dtype in (None, grad.dtype) and (grad.stride(-1) == 1 or is_transposed(grad)):
         dbias = bias_dtype and _operator(grad, None, None, activation, slope, transposed, None, bias_dtype, False)[1]
@@ -48,9 +48,10 @@ def epilogue_gradients(
     return _operator(*arguments)
 
 
-def _is_differentiated(grad: Tensor, saved: Tensor | None, alpha: Tensor | None) -> bool:
+def is_differentiated(grad: Tensor, *saved: Tensor | None) -> bool:
+    """Whether the backward pass is itself being differentiated or batched."""
     return (
-        needs_autograd(grad, saved, alpha)
+        needs_autograd(grad, *saved)
         or torch._C._are_functorch_transforms_active()
         or torch._C._functorch.is_legacy_batchedtensor(grad)
     )
@@ -90,7 +91,7 @@ def _compute(*arguments: Any) -> Gradients:
     grad, saved, alpha, activation, slope, transposed, dz_dtype, bias_dtype, wants_alpha = arguments
     # Ascend has no kernel for this pass, and PyTorch's elementwise ops are its ordinary route.
     if grad.is_cuda or ("cpu" in SERVING and grad.is_cpu):
-        options = (slope, transposed, _DTYPE_CODES[dz_dtype], _DTYPE_CODES[bias_dtype], wants_alpha)
+        options = (slope, transposed, DTYPE_CODES[dz_dtype], DTYPE_CODES[bias_dtype], wants_alpha)
         results = KERNEL.run("the backward pass", grad, grad, saved, alpha, ACTIVATIONS[activation], *options)
         if results is not None:
             return results

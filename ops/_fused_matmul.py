@@ -1,5 +1,6 @@
 """The op behind every dense product: fusedops::fused_matmul, whose arguments are the fields of a Problem."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ._backends import Kernel
 from ._cases import Case
 from ._problem import ACTIVATIONS, SCHEMA, Problem, check, empty_result
 from ._registry import autocast_dtype, define
+from ._vmap import mapped_call
 
 
 def _trial(device: torch.device) -> None:
@@ -55,7 +57,7 @@ def _fake(*arguments: Any) -> Tensor:
     return empty_result(problem.a, check(problem), problem.out_dtype, problem.transposed_out)
 
 
-def _autocast(*arguments: Any) -> tuple[Any, ...]:
+def cast_for_autocast(*arguments: Any) -> tuple[Any, ...]:
     """a and b take autocast's dtype. The other terms may stay float32, which costs no cast and loses nothing."""
 
     def cast(tensor: Tensor) -> Tensor:
@@ -69,18 +71,25 @@ def _keep_preactivation(*arguments: Any) -> Tensor | None:
     return with_preactivation(*arguments)[0] if arguments[5] in _definition.NEEDS_PREACTIVATION else None
 
 
+def _vmap(keeps_z: bool) -> Callable[..., Any]:
+    return lambda info, axes, *arguments: mapped_call(fused_matmul, keeps_z, info.batch_size, axes, Problem(*arguments))
+
+
 _RULES: dict[str, Any] = {
     "setup_context": _gradients.setup_context,
     "backward": _gradients.backward,
     "jvp": _gradients.jvp,
-    "autocast": _autocast,
+    "autocast": cast_for_autocast,
 }
-fused_matmul = define(f"fused_matmul{SCHEMA} -> Tensor", _compute, _fake, redirect=_keep_preactivation, **_RULES)
+fused_matmul = define(
+    f"fused_matmul{SCHEMA} -> Tensor", _compute, _fake, vmap=_vmap(False), redirect=_keep_preactivation, **_RULES
+)
 
 # What training calls when the gradient needs z. It is an output so that second derivatives can flow through it.
 with_preactivation = define(
     f"fused_matmul_with_preactivation{SCHEMA} -> (Tensor, Tensor)",
     lambda *arguments: _run(arguments, True),
     lambda *arguments: (_fake(*arguments), _fake(*arguments)),
+    vmap=_vmap(True),
     **_RULES,
 )

@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _definition, _fused_matmul
-from ._epilogue_backward import epilogue_gradients, is_transposed
+from . import _definition, _fused_matmul, _tf32
+from ._backends import Kernel
+from ._epilogue_backward import DTYPE_CODES, epilogue_gradients, is_differentiated, is_transposed
+from ._epilogue_backward import KERNEL as EPILOGUE_KERNEL
+from ._problem import ACTIVATIONS
+from ._registry import is_plain_eager
+
+_WHOLE_PASS = Kernel("matmul_backward", backends=EPILOGUE_KERNEL.backends, trial=EPILOGUE_KERNEL.trial)
+_NO_OPTION_GRADIENTS = (None,) * 8
 
 
 def setup_context(ctx: Any, arguments: tuple[Any, ...], result: Any) -> None:
@@ -32,6 +39,22 @@ def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tup
     dtype, a_shape, a_transposed, b_shape, b_transposed = ctx.operands
     bias_dtype, c_description = ctx.terms
 
+    # The usual layer takes one native call, which spares the host most of the work below.
+    if (
+        grad is not None
+        and grad.is_cuda is _fused_matmul.KERNEL.shortcut_is_cuda
+        and len(b_shape) == 2
+        and (wants[0] or wants[1])
+        and not (grad_z is not None or c_description or transposed_out)
+        and is_plain_eager(grad, a, b, alpha, saved)
+        and not is_differentiated(grad, a, b, alpha, saved)
+    ):
+        allow_tf32 = dtype is torch.float32 and _tf32.allowed(tf32_switch)
+        options = (slope, scale, DTYPE_CODES[bias_dtype], wants[3], a_transposed, b_transposed, allow_tf32)
+        found = _WHOLE_PASS.run(caller, grad, grad, a, b, alpha, saved, ACTIVATIONS[activation], *options)
+        if found and (found[0] is not None or found[1] is not None):
+            return *found, None, *_NO_OPTION_GRADIENTS
+
     dz_dtype = dtype if wants[0] or wants[1] else None
     if c_description:
         dz_dtype = torch.promote_types(dtype, c_description[0])
@@ -48,7 +71,7 @@ def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tup
         da = _summed_product(dz, b.mT, a_shape, a_transposed, scale, tf32_switch, caller)
     if wants[1]:
         db = _summed_product(a.mT, dz, b_shape, b_transposed, scale, tf32_switch, caller)
-    return da, db, dbias, dalpha, dc, *(None,) * len(ctx.options)
+    return da, db, dbias, dalpha, dc, *_NO_OPTION_GRADIENTS
 
 
 def _product(

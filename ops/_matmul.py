@@ -9,6 +9,7 @@ from torch import Tensor
 from ._fused_matmul import fused_matmul
 from ._problem import check_tensor
 from ._registry import define_composite, is_plain_eager
+from ._shortcut import shortcut
 
 _NAMED_ACTIVATIONS = ("relu", "gelu", "silu", "tanh", "sigmoid")
 
@@ -21,6 +22,12 @@ def matmul_prelu(
     a is [..., K]; b is [K, N], or batched as in torch.matmul; bias is None or [N]. alpha is a number, or a tensor of
     1 or N slopes along the last axis. Half inputs may ask for out_dtype=torch.float32.
     """
+    if type(alpha) is float:
+        out = shortcut("matmul_prelu", a, b, bias, None, "prelu", out_dtype, alpha)
+    else:
+        out = None if alpha is None else shortcut("matmul_prelu", a, b, bias, alpha, "prelu", out_dtype)
+    if out is not None:
+        return out
     _check_types("matmul_prelu", a, b, bias, out_dtype)
     if not isinstance(alpha, Tensor | torch.fx.Proxy):
         alpha = _number("matmul_prelu", "alpha", alpha, "a number or a tensor")
@@ -30,6 +37,8 @@ def matmul_prelu(
 
 def matmul_sigmoid(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """sigmoid(a @ b + bias), with the operands of `matmul_prelu`."""
+    if (out := shortcut("matmul_sigmoid", a, b, bias, None, "sigmoid", out_dtype)) is not None:
+        return out
     _check_types("matmul_sigmoid", a, b, bias, out_dtype)
     run = _matmul_sigmoid if is_plain_eager(a, b, bias) else torch.ops.fusedops.matmul_sigmoid
     return run(a, b, bias, out_dtype=out_dtype)
@@ -50,9 +59,12 @@ def matmul(
 
     activation is "relu", "gelu", "silu", "tanh", "sigmoid" or None. c broadcasts to the result's shape.
     """
+    _check_activation(activation)
+    is_usual = c is None and type(scale) is float and scale == 1.0
+    if is_usual and (out := shortcut("matmul", a, b, bias, None, activation or "none", out_dtype)) is not None:
+        return out
     _check_types("matmul", a, b, bias, out_dtype)
     check_tensor("matmul", "c", c, optional=True)
-    _check_activation(activation)
     scale, beta = _number("matmul", "scale", scale), _number("matmul", "beta", beta)
     run = _matmul if is_plain_eager(a, b, bias, c) else torch.ops.fusedops.matmul
     return run(a, b, bias, c, activation=activation, scale=scale, beta=beta, out_dtype=out_dtype)

@@ -64,13 +64,15 @@ def define(
     vmap: Function | None = None,
     autocast: Function | None = None,
     redirect: Function | None = None,
-) -> Function:
+) -> Any:
     """Registers torch.ops.fusedops.<name>, and returns a quicker function that does the same.
 
     The schema has no defaults and no keyword-only arguments. `compute` (every device) and `fake` check the arguments,
     and give results of the same strides. `setup_context`, `backward` and `jvp` are those of an autograd.Function, and
     serve torch.func too; `vmap` is that of torch.library.register_vmap. `autocast` maps the arguments to a tuple of
     cast ones. `redirect` is tried first when a gradient is needed, and returns the result or None.
+
+    The returned function's `record` is for callers that have made sure of a plain eager call that needs a gradient.
     """
     name, overload = _define(schema)
     LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
@@ -100,7 +102,14 @@ def define(
 
     record_eager, record_dispatched, record_transformed = map(recording, (compute, below_autograd, below_transform))
 
+    def sharded(arguments: tuple[Any, ...]) -> Any:
+        from ._sharding import run_sharded  # torch.distributed.tensor is slow to import
+
+        return run_sharded(name, call, arguments)
+
     def autograd_kernel(*arguments: Any) -> Any:
+        if _has_dtensor(arguments):
+            return sharded(arguments)
         if not needs_autograd(*arguments):
             return below_autograd(*arguments)
         if not _C._are_functorch_transforms_active():
@@ -123,10 +132,15 @@ def define(
 
     def call(*arguments: Any) -> Any:
         if not is_plain_eager(*arguments):
-            return overload(*arguments)
+            return sharded(arguments) if _has_dtensor(arguments) else overload(*arguments)
         return without_autocast(eager, arguments) if _C._is_any_autocast_enabled() else eager(*arguments)
 
+    call.record = record_eager  # type: ignore[attr-defined]
     return call
+
+
+def _has_dtensor(arguments: tuple[Any, ...]) -> bool:
+    return any(type(argument).__name__ == "DTensor" for argument in arguments)
 
 
 def _define(schema: str) -> tuple[str, torch._ops.OpOverload]:

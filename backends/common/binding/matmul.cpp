@@ -1,12 +1,12 @@
 // The dense product: checks, the result's shape, and folding the leading axes.
+#include "matmul.h"
+
 #include "folding.h"
 
 namespace fusedops::binding {
 namespace {
 
 enum Operand { kA, kB, kC, kOut, kOperands };
-
-const OptionalTensor kAbsent;
 
 // The sizes of a @ b as torch.matmul gives them; none if the batch axes do not broadcast.
 Dims result_sizes(const Tensor& a, const Tensor& b) {
@@ -82,7 +82,8 @@ void launch(const Call& call, const Tensor& a, const Tensor& b, const Tensor& c,
   call.check(fusedops_matmul(&problem, call.context()));
 }
 
-// Returns the result, and z if it is to be kept.
+}  // namespace
+
 std::array<Tensor, 2> matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias, const OptionalTensor& alpha,
                              const OptionalTensor& c, int64_t activation, double slope, double scale, double beta,
                              bool float32_out, bool transposed_out, bool allow_tf32, bool keep_preactivation) {
@@ -118,10 +119,9 @@ std::array<Tensor, 2> matmul(const Tensor& a, const Tensor& b, const OptionalTen
 }
 
 // The usual call. Each argument that Python passes costs time.
-Tensor matmul_shortcut(const Tensor& a, const Tensor& b, const OptionalTensor& bias, const OptionalTensor& alpha,
-                       int64_t activation, bool allow_tf32, double slope, bool float32_out) {
-  return std::move(
-      matmul(a, b, bias, alpha, kAbsent, activation, slope, 1, 1, float32_out, false, allow_tf32, false)[0]);
+static Tensor matmul_shortcut(const Tensor& a, const Tensor& b, const OptionalTensor& bias, const OptionalTensor& alpha,
+                              int64_t activation, bool allow_tf32, double slope, bool float32_out) {
+  return std::move(matmul(a, b, bias, alpha, {}, activation, slope, 1, 1, float32_out, false, allow_tf32, false)[0]);
 }
 
 FUSEDOPS_BIND(matmul,
@@ -132,5 +132,4 @@ FUSEDOPS_BIND(matmul_shortcut,
               "(Tensor a, Tensor b, Tensor? bias, Tensor? alpha=None, int activation=1, bool allow_tf32=False, "
               "float slope=0.0, bool float32_out=False) -> Tensor?");
 
-}  // namespace
 }  // namespace fusedops::binding
