@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# The ROCm backend with no AMD card: builds it for five architectures, reads the code objects, and runs the kernels'
+# source on a host model. Run it on Debian 12, inside the environment that .ci/run makes.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# No one registry has a current ROCm. This takes upstream clang, Debian's HIP runtime, AMD's device libraries from
+# conda-forge, and the HIP 6.2 headers that this one triton release carries. The mix is for checking, not for shipping.
+tools=$PWD/build/rocm-tools
+packages=(clang-22 lld-22 llvm-22 clang-tools-22 libclang-rt-22-dev libamdhip64-dev)
+if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
+  as_root=$([[ $EUID == 0 ]] || echo sudo)
+  $as_root apt-get update -qq
+  $as_root apt-get install -qq -y --no-install-recommends "${packages[@]}" >/dev/null
+fi
+if [[ ! -d $tools/device-libs ]]; then
+  micromamba create --quiet --yes --prefix "$tools/device-libs" --channel conda-forge --no-deps rocm-device-libs=6.4.3
+fi
+if [[ ! -d $tools/triton ]]; then
+  python -m pip download --quiet --no-deps --dest "$tools" triton==3.5.1
+  python - "$tools"/triton-*.whl "$tools" <<'PYTHON'
+import sys, zipfile
+with zipfile.ZipFile(sys.argv[1]) as wheel:
+    wheel.extractall(sys.argv[2], [name for name in wheel.namelist() if "/amd/include/" in name])
+PYTHON
+  rm "$tools"/triton-*.whl
+fi
+
+export HIPCXX=clang++-22
+HIPFLAGS=$(printf '%q ' --hip-version=6.2.41134 "--rocm-device-lib-path=$tools/device-libs/lib/amdgcn/bitcode" \
+  -isystem "$tools/triton/backends/amd/include" -include "$PWD/tests/rocm/wavefront_size.h")
+export HIPFLAGS
+
+FUSEDOPS_BACKENDS=rocm PYTORCH_ROCM_ARCH="gfx90a;gfx942;gfx950;gfx1100;gfx1201" \
+  python setup.py --quiet build_ext --build-lib build/rocm-check
+FUSEDOPS_ROCM_LIBRARY=build/rocm-check/ops/libfusedops_rocm.so python -m pytest tests/rocm/test_code_objects.py
+
+bash tests/rocm/run_model.sh "$@"

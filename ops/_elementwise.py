@@ -1,0 +1,192 @@
+"""tanh, sigmoid and add."""
+
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ._accuracy import assert_within
+from ._backends import Kernel
+from ._definition import widen
+from ._problem import FLOAT_DTYPES, check_operand, check_tensor
+from ._registry import define, needs_autograd
+
+_TANH, _SIGMOID, _ADD = range(3)  # as in backends/common/elementwise_abi.h
+
+
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent of each element, in the memory format of x."""
+    out = _shortcut(x, _TANH)
+    if out is not None:
+        return out
+    check_tensor("tanh", "x", x)
+    return _tanh(x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(-x)) for each element, in the memory format of x."""
+    out = _shortcut(x, _SIGMOID)
+    if out is not None:
+        return out
+    check_tensor("sigmoid", "x", x)
+    return _sigmoid(x)
+
+
+def add(x: Tensor, y: Tensor | float) -> Tensor:
+    """x + y for floating-point tensors, broadcast and promoted as by torch.add. y may be a number."""
+    out = _shortcut(x, _ADD, y) if type(y) is Tensor else None
+    if out is not None:
+        return out
+    check_tensor("add", "x", x)
+    if isinstance(y, Tensor | torch.fx.Proxy):
+        return _add(x, y)
+    if not isinstance(y, (float, int, torch.SymFloat, torch.SymInt, Real)):
+        raise TypeError(f"add: y must be a tensor or a number, got {type(y).__name__}")
+    return _add_number(x, float(y))
+
+
+def _shortcut(*arguments: Any) -> Tensor | None:
+    """The result of a plain call that needs no gradient, straight from the kernel; None for any other."""
+    x = arguments[0]
+    if is_dynamo_compiling() or type(x) is not Tensor or x.is_cuda is not KERNEL.shortcut_is_cuda:
+        return None
+    try:
+        return None if needs_autograd(*arguments) else KERNEL.shortcut(*arguments)
+    except RuntimeError:
+        return None  # the ordinary call raises the proper error
+
+
+def sigmoid_definition(x: Tensor) -> Tensor:
+    # torch.sigmoid gives 0 once exp(-x) overflows. Far before that, the result equals exp(x).
+    return torch.where(x < -40, x.clamp(max=0).exp(), x.sigmoid())
+
+
+def add_definition(x: Tensor, y: Tensor | float) -> Tensor:
+    if isinstance(y, Tensor) and (x.dim() == 0) == (y.dim() == 0):
+        return x + y
+    # PyTorch may round a scalar to the other operand's dtype before adding it.
+    return (widen(x) + (widen(y) if isinstance(y, Tensor) else y)).to(torch.result_type(x, y))
+
+
+def _trial(device: torch.device) -> None:
+    for dtype in FLOAT_DTYPES[:3]:
+        values = torch.linspace(-6, 6, 40 * 40, device="cpu").view(40, 40).to(dtype)
+        for view in (torch.Tensor.detach, lambda x: x[:, 1:], lambda x: x[:, ::2]):
+            x, exact = view(values.to(device)), view(values).double()
+            assert_within(_compute_tanh(x), exact.tanh(), exact.tanh().abs() * 2**-16)
+            assert_within(_compute_sigmoid(x), exact.sigmoid(), exact.sigmoid() * 2**-16)
+        x = values.to(device)
+        assert_within(_compute_add(x, x.t()), values.double() + values.t(), 0)
+
+
+KERNEL = Kernel("elementwise", trial=_trial, shortcut="elementwise_shortcut")
+
+
+def _compute_activation(op: str, code: int, definition: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    check_operand(op, "x", x, FLOAT_DTYPES, x.device)
+    out = KERNEL.run(op, x, x, code, None, 0.0)
+    return definition(x) if out is None else out
+
+
+def _fake_unary(op: str, x: Tensor, *_: float) -> Tensor:
+    check_operand(op, "x", x, FLOAT_DTYPES, x.device)
+    return x.neg()
+
+
+_compute_tanh = partial(_compute_activation, "tanh", _TANH, torch.tanh)
+_compute_sigmoid = partial(_compute_activation, "sigmoid", _SIGMOID, sigmoid_definition)
+
+
+def _is_host_scalar(x: Tensor) -> bool:
+    """PyTorch lets such a tensor meet one on any device."""
+    return x.dim() == 0 and x.is_cpu
+
+
+def _check_add(x: Tensor, y: Tensor) -> None:
+    check_operand("add", "x", x, FLOAT_DTYPES, x.device)
+    check_operand("add", "y", y, FLOAT_DTYPES, y.device if _is_host_scalar(x) or _is_host_scalar(y) else x.device)
+    if not all(a == b or a == 1 or b == 1 for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)):
+        raise ValueError(f"add: y must broadcast with x of shape {list(x.shape)}, got {list(y.shape)}")
+
+
+def _compute_add(x: Tensor, y: Tensor) -> Tensor:
+    _check_add(x, y)
+    dtype = torch.result_type(x, y)
+    if x.device != y.device:
+        tensor, scalar = (y, x) if x.is_cpu else (x, y)
+        return _compute_add_number(tensor.to(dtype), scalar.item())
+    out = None
+    if dtype != torch.float64:
+        x, y = (each.float() if each.dtype == torch.float64 else each for each in (x, y))  # only one with no axes
+        out = KERNEL.run("add", x, x, _ADD, y, 0.0)
+    return add_definition(x, y) if out is None else out
+
+
+def _compute_add_number(x: Tensor, y: float) -> Tensor:
+    check_operand("add", "x", x, FLOAT_DTYPES, x.device)
+    out = KERNEL.run("add", x, x, _ADD, None, y)
+    return add_definition(x, y) if out is None else out
+
+
+def _fake_add(x: Tensor, y: Tensor) -> Tensor:
+    _check_add(x, y)
+    return x + y
+
+
+def _vmap_add(_: Any, in_dims: tuple[int | None, int | None], x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+    device = y.device if x.is_cpu else x.device
+    x, y = (
+        each[None].to(device) if dim is None else each.movedim(dim, 0)
+        for each, dim in zip((x, y), in_dims, strict=True)
+    )
+    # The batch axis hides that a sample has no axes, which matters to promotion.
+    dtype = torch.result_type(x, y) if (x.dim() == 1) == (y.dim() == 1) else max(x, y, key=Tensor.dim).dtype
+    rank = max(x.dim(), y.dim())
+    x, y = (each[(slice(None),) + (None,) * (rank - each.dim())] for each in (x, y))
+    return _add(x, y).to(dtype), 0
+
+
+def _define_activation(op: str, compute: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    def save_output(ctx: Any, _: Any, out: Tensor) -> None:
+        ctx.save_for_backward(out)
+        ctx.save_for_forward(out)
+
+    def chain_rule(ctx: Any, change: Tensor) -> Tensor:
+        return getattr(torch.ops.aten, f"{op}_backward")(change, *ctx.saved_tensors)
+
+    function = define(
+        f"{op}(Tensor x) -> Tensor",
+        compute,
+        partial(_fake_unary, op),
+        setup_context=save_output,
+        backward=chain_rule,
+        jvp=chain_rule,
+        vmap=lambda _, in_dims, x: (function(x), in_dims[0]),
+    )
+    return function
+
+
+_tanh = _define_activation("tanh", _compute_tanh)
+_sigmoid = _define_activation("sigmoid", _compute_sigmoid)
+_add = define(
+    "add(Tensor x, Tensor y) -> Tensor",
+    _compute_add,
+    _fake_add,
+    setup_context=lambda *_: None,
+    backward=lambda _, grad: (grad, grad),  # autograd sums over the broadcast axes and casts
+    jvp=lambda _, x_tangent, y_tangent: x_tangent + y_tangent,
+    vmap=_vmap_add,
+)
+_add_number: Callable[[Tensor, float], Tensor] = define(
+    "add.number(Tensor x, float y) -> Tensor",
+    _compute_add_number,
+    partial(_fake_unary, "add"),
+    setup_context=lambda *_: None,
+    backward=lambda _, grad: (grad, None),
+    jvp=lambda _, x_tangent, __: x_tangent.clone(),
+    vmap=lambda _, in_dims, x, y: (_add_number(x, y), in_dims[0]),
+)
