@@ -13,7 +13,7 @@ from .summary import summary
 
 
 def _base_tile(text: str) -> tuple[int, int]:
-    if match := re.fullmatch(r"\s*(\d+)\s*[xX×,]\s*(\d+)\s*", text):
+    if match := re.fullmatch(r"\s*(\d+)\s*[xX,]\s*(\d+)\s*", text):
         return int(match[1]), int(match[2])
     raise argparse.ArgumentTypeError(f"expected baseM x baseN, such as 256x128, got {text!r}")
 

@@ -25,7 +25,8 @@ class _UseOfL1(NamedTuple):
 
 class _Choice(NamedTuple):
     cycles: float
-    bytes_moved: int  # by all cores: the tie-breaker
+    bytes_moved: int  # by all cores; this and the next break ties
+    instructions: int
     block: tuple[int, int]
     tile: tuple[int, int, int]
     l1: _UseOfL1
@@ -88,7 +89,7 @@ def _evened(size: int, limit: int) -> int:
 
 
 def _tiles(block: BlockCost) -> set[tuple[int, int]]:
-    widths = {_evened(block.columns, limit) for limit in range(WIDEST_TILE, 0, -2 * FRACTAL)}
+    widths = {_evened(block.columns, limit) for limit in range(WIDEST_TILE, 0, -4 * FRACTAL)}
     return {(_evened(block.rows, min(L0C_ELEMENTS // width, WIDEST_TILE)), width) for width in widths}
 
 
@@ -100,10 +101,11 @@ def _cheapest_on_grid(problem: Problem, block: BlockCost, used: int, base: tuple
         down, across = ceil_div(block.rows, base_m), ceil_div(block.columns, base_n)
         deep = ceil_div(block.depth, base_k)
         uses = _uses_of_l1(_l1_lines(problem, tile), base_m, base_n, down, across, deep)
-        moved, l1 = min((block.bytes_moved(use[0], use[1]), use) for use in uses)
-        options.append((block.cycles(down * across * deep, l1[0], l1[1]), used * moved, tile, l1))
-    cycles, moved, tile, l1 = min(options)
-    return _Choice(cycles, moved, (block.rows, block.columns), tile, l1)
+        moved, l1 = min((block.bytes_moved(use.a_reads, use.b_reads), use) for use in uses)
+        instructions = down * across * deep
+        cycles = block.cycles(instructions, l1.a_reads, l1.b_reads)
+        options.append(_Choice(cycles, used * moved, instructions, (block.rows, block.columns), tile, l1))
+    return min(options)
 
 
 def _l1_lines(problem: Problem, tile: tuple[int, int, int]) -> int:

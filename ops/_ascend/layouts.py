@@ -1,6 +1,7 @@
 """Shows tensors to the kernels as batches of matrices, copying only those whose strides the hardware cannot follow."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ def as_batches(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Te
 
 def _rows_are_evenly_spaced(a: Tensor) -> bool:
     axes = [(size, stride) for size, stride in zip(a.shape[:-1], a.stride()[:-1], strict=True) if size > 1]
-    return all(outer == size * inner for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False))
+    return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
 
 
 def _pitch(tensor: Tensor) -> int | None:

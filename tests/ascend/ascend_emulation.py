@@ -31,7 +31,7 @@ def executable():
     command = [*host_compiler(), *flags, "-I", SOURCES, "-I", ROOT / "backends/ascend/kernels"]
     objects = [job.compile(command, SOURCES / name) for name in ("main.cpp", "machine.cpp")]
     program = job.folder / "emulator"
-    job._add(program, objects, [*host_compiler(), *SANITIZERS, *objects, "-o", program])
+    job.add(program, objects, [*host_compiler(), *SANITIZERS, *objects, "-o", program])
     job.folder.mkdir(parents=True, exist_ok=True)
     with FileLock(job.folder / "lock"):
         job.run()

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 from ascend_emulation import mapped, mirror, sparse_file
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from matmul_cases import CASES, DTYPES, Case, assert_accurate
 
 import ops
@@ -12,6 +14,7 @@ from ops import tiling
 from ops._accuracy import reference, relative_rms_error
 from ops._ascend import product
 from ops._ascend.arguments import MatmulArguments
+from ops._cases import LAYOUTS
 from ops._fused_matmul import fused_matmul, with_preactivation
 from ops._problem import ACTIVATIONS, Problem
 from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
@@ -48,6 +51,24 @@ def test_shared_cases(case, emulator):
     ids=str,
 )
 def test_long_and_batched_problems(case, npu):
+    assert_runs(case.build(npu))
+
+
+sizes, layouts = st.integers(1, 40) | st.integers(1, 700), st.sampled_from(LAYOUTS)
+random_cases = st.builds(
+    Case,
+    *(sizes, sizes, sizes, st.sampled_from(DTYPES), layouts, layouts),
+    alpha=st.sampled_from(["columns", "single", "number"]),
+    float32_terms=st.booleans(),
+    float32_out=st.booleans(),
+    beta=st.sampled_from([None, 0.5]),
+    a_batch=st.sampled_from([(), (), (2,)]),
+)
+
+
+@settings(max_examples=40)
+@given(case=random_cases)
+def test_random_problems(case, npu):
     assert_runs(case.build(npu))
 
 
