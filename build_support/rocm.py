@@ -61,7 +61,7 @@ def architectures(listed: str) -> tuple[str, ...]:
 
 
 def hipify(torch: Torch, folder: Path) -> list[Path]:
-    """Mirrors the device code into `folder` as HIP, and returns the files to compile. Unchanged files stay untouched."""
+    """Mirrors the device code into `folder` as HIP, and returns the files to compile. It writes only what changed."""
     with tempfile.TemporaryDirectory() as temporary:
         staging = Path(temporary).resolve()
         for part in ("common", "rocm"):

@@ -24,13 +24,14 @@ def where(request):
 
 def assert_ulps(name, x):
     """Within 1 ulp in half and 4 in float32, subnormals included, with float64's NaNs and signs."""
-    out, exact, limits = getattr(ops, name)(x), getattr(torch, name)(x.double()), torch.finfo(x.dtype)
+    result, exact, limits = getattr(ops, name)(x), getattr(torch, name)(x.cpu().double()), torch.finfo(x.dtype)
+    out = result.cpu()
     assert (out.dtype, out.shape) == (x.dtype, x.shape)
     assert torch.equal(out.isnan(), exact.isnan())
     assert torch.equal(out.signbit() | out.isnan(), exact.signbit() | exact.isnan())
     ulp = torch.ldexp(torch.full_like(exact, limits.eps / 2), torch.frexp(exact.abs().clamp(min=limits.tiny))[1])
     assert not ((out - exact).abs() > ulp * (4 if x.dtype == torch.float32 else 1)).any()
-    return out
+    return result
 
 
 def assert_same_format(out, expected):
@@ -107,7 +108,7 @@ def test_add_promotes_in_every_kernel(x_dtype, y_dtype, where):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_scalars_are_not_rounded_first(dtype, where):
     x = torch.randn(1001).to(where, dtype)
-    for y in (0.3, 70000, torch.tensor(0.3), torch.tensor(0.3, dtype=torch.float64, device=where)):
+    for y in (0.3, 70000, torch.tensor(0.3), torch.tensor(0.3, device=where)):
         assert_sum(x, y)
     assert_sum(torch.tensor(0.3), x)
     assert ops.add(x.new_tensor([-60000.0]), 70000).isfinite().all()
@@ -131,19 +132,20 @@ def test_empty_tensors(where):
     assert ops.tanh(x).shape == ops.sigmoid(x).shape == ops.add(x, x.new_ones(5)).shape == (3, 0, 5)
 
 
+@pytest.mark.parametrize("where", ["cpu", *KERNEL_DEVICES], indirect=True)
 def test_float64(where):
     x = torch.randn(9, dtype=torch.float64).to(where)
     assert torch.equal(ops.tanh(x), x.tanh())
     assert torch.equal(ops.sigmoid(x), x.sigmoid())
     assert torch.equal(ops.add(x.half(), x), x.half() + x)
+    assert_sum(x.half(), x[0])
 
 
 @pytest.mark.parametrize("where", ["model"], indirect=True)
 def test_offsets_past_32_bits(where):
     pitch = 2**31 + 8
-    storage = torch.frombuffer(
-        mmap.mmap(-1, 2 * 3 * pitch, mmap.MAP_PRIVATE | 0x4000), dtype=torch.float16
-    )  # unreserved
+    no_reserve = 0x4000  # MAP_NORESERVE: only the pages that are touched take memory
+    storage = torch.frombuffer(mmap.mmap(-1, 2 * 3 * pitch, mmap.MAP_PRIVATE | no_reserve), dtype=torch.float16)
     rows = storage.view(3, pitch)[:, :48].copy_(torch.randn(3, 48))
     for x in (rows, rows[:, 1:], rows[:, ::2]):
         assert_ulps("tanh", x)

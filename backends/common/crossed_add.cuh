@@ -15,7 +15,7 @@ struct CrossedArguments {
   Matrix out, straight, crossed;  // their batch strides are not used
   int64_t rows, cols;
   int32_t crossed_input;
-  Divisor row_tiles, col_tiles, between;  // `between` counts the planes that lie between the two axes in the output
+  WideDivisor row_tiles, col_tiles, between;  // `between` counts the planes that lie between the two axes in the output
   Layout layout;
 };
 
@@ -51,11 +51,11 @@ __global__ __launch_bounds__(kCrossedThreads) void crossed_add_kernel(const Cros
   constexpr int kStep = CrossedShare<Out>::kStep, kCount = CrossedShare<Out>::kCount;
   __shared__ float tile[kCrossedTile][kCrossedTile + 1];  // the odd pitch spreads a column over all banks
 
-  int64_t rest = block_index();
-  const int64_t col = arguments.col_tiles.take(rest) * kCrossedTile;
-  const int64_t row = arguments.row_tiles.take(rest) * kCrossedTile;
-  const int64_t plane = arguments.between.take(rest);
-  const int64_t corner[1] = {(rest * arguments.rows + row) * arguments.out.row_stride + plane * arguments.cols + col};
+  int64_t col_tile = block_index();
+  int64_t row_tile = arguments.col_tiles.take(col_tile);
+  int64_t plane = arguments.row_tiles.take(row_tile);
+  const int64_t outer = arguments.between.take(plane), row = row_tile * kCrossedTile, col = col_tile * kCrossedTile;
+  const int64_t corner[1] = {(outer * arguments.rows + row) * arguments.out.row_stride + plane * arguments.cols + col};
   if (corner[0] >= arguments.layout.count) return;
   Location location[1];
   arguments.layout.locate(corner, location);
@@ -102,9 +102,9 @@ inline Status launch_crossed_add(const ElementwiseProblem& problem, const Layout
                                    rows,
                                    cols,
                                    input,
-                                   Divisor::of(row_tiles),
-                                   Divisor::of(col_tiles),
-                                   Divisor::of(between),
+                                   WideDivisor::of(row_tiles),
+                                   WideDivisor::of(col_tiles),
+                                   WideDivisor::of(between),
                                    layout};
   const auto kernel = for_element_type(arguments.straight.dtype, [&](auto straight) {
     return for_element_type(arguments.crossed.dtype, [](auto crossed) {

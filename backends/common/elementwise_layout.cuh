@@ -9,7 +9,7 @@
 namespace fusedops {
 
 struct Axis {
-  Divisor size;
+  WideDivisor size;
   int64_t strides[2];  // of x and y
 };
 
@@ -45,7 +45,8 @@ struct Layout {
     for (int d = 0; d < rank - 1; ++d) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const Index remainder = axes[d].size.take(rest[i]);
+        Index remainder = rest[i];
+        rest[i] = axes[d].size.as<Index>().take(remainder);
         advance(i, axes[d], remainder);
         if (d == 0) columns[i] = remainder;
       }
@@ -81,13 +82,13 @@ inline bool make_layout(const ElementwiseProblem& problem, Layout& layout) {
       Axis& inner = layout.axes[layout.rank - 1];
       const int64_t inner_size = inner.size.value;
       if (x_stride == inner.strides[0] * inner_size && y_stride == inner.strides[1] * inner_size) {
-        inner.size = Divisor::of(inner_size * size);
+        inner.size = WideDivisor::of(inner_size * size);
         continue;
       }
     }
-    layout.axes[layout.rank++] = {Divisor::of(size), {x_stride, y_stride}};
+    layout.axes[layout.rank++] = {WideDivisor::of(size), {x_stride, y_stride}};
   }
-  if (layout.rank == 0) layout.axes[layout.rank++] = {Divisor::of(1), {0, 0}};
+  if (layout.rank == 0) layout.axes[layout.rank++] = {WideDivisor::of(1), {0, 0}};
   layout.fits_32_bits = std::max<int64_t>({layout.count, x_span, y_span}) <= INT32_MAX;
   return true;
 }

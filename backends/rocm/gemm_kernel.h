@@ -13,7 +13,7 @@ namespace fusedops::rocm {
 struct GemmArguments {
   Operand a, b;
   int64_t k, split_depth;
-  Divisor batches;
+  WideDivisor batches;
   TileOrder order;
   Destination destination;  // its batches are the order's layers
 };
@@ -49,8 +49,8 @@ __global__ __launch_bounds__(kTileShapes[kShape].threads) void gemm_kernel(const
   if (block_index() >= arguments.order.blocks) return;
   const TilePlace place = arguments.order.place(block_index());
   const int64_t top = place.down * Block::kRows, left = place.across * Block::kCols;
-  int64_t split = place.layer;
-  const int64_t batch = arguments.batches.take(split), first_k = split * arguments.split_depth;
+  int64_t batch = place.layer;
+  const int64_t first_k = arguments.batches.take(batch) * arguments.split_depth;
   int64_t unread = arguments.k - first_k < arguments.split_depth ? arguments.k - first_k : arguments.split_depth;
 
   OperandLoader<T, Block::kRows> a(arguments.a, batch, top, first_k);

@@ -65,7 +65,7 @@ Status matmul(const MatmulProblem& problem, const Context& context) {
   const Plan plan = make_plan(problem.batch, rows, cols, problem.k, element_bytes, compute_units);
   const TileShape& shape = kTileShapes[plan.tile_shape];
   const auto order = TileOrder::of(ceil_div(rows, shape.rows), ceil_div(cols, shape.cols), problem.batch * plan.splits);
-  GemmArguments gemm{a, b, problem.k, plan.split_depth, Divisor::of(problem.batch), order, destination};
+  GemmArguments gemm{a, b, problem.k, plan.split_depth, WideDivisor::of(problem.batch), order, destination};
   const auto launch = [&](auto type) { return launch_gemm<decltype(type)>(plan.tile_shape, gemm, context); };
   if (plan.splits == 1) return for_element_type(problem.a.dtype, launch);
 

@@ -16,22 +16,20 @@ struct TileOrder {
   static constexpr int kBandRows = 4;
 
   int64_t down, blocks;
-  Divisor layer_tiles, band_tiles, last_band_rows;
+  WideDivisor layer_tiles, band_tiles, last_band_rows;
 
   static TileOrder of(int64_t down, int64_t across, int64_t layers) {
-    return {down, down * across * layers, Divisor::of(down * across), Divisor::of(kBandRows * across),
-            Divisor::of((down - 1) % kBandRows + 1)};
+    return {down, down * across * layers, WideDivisor::of(down * across), WideDivisor::of(kBandRows * across),
+            WideDivisor::of((down - 1) % kBandRows + 1)};
   }
 
   __device__ __forceinline__ TilePlace place(int64_t block) const {
     const int64_t die = block % kDies, longer_runs = blocks % kDies;
-    int64_t layer = die * (blocks / kDies) + (die < longer_runs ? die : longer_runs) + block / kDies;
-    int64_t band = layer_tiles.take(layer);
-    int64_t in_band = band_tiles.take(band);
-    const int64_t top = band * kBandRows;
-    if (top + kBandRows <= down) return {top + in_band % kBandRows, in_band / kBandRows, layer};
-    const int64_t row = last_band_rows.take(in_band);
-    return {top + row, in_band, layer};
+    int64_t tile = die * (blocks / kDies) + (die < longer_runs ? die : longer_runs) + block / kDies;
+    const int64_t layer = layer_tiles.take(tile), top = band_tiles.take(tile) * kBandRows;
+    if (top + kBandRows <= down) return {top + tile % kBandRows, tile / kBandRows, layer};
+    const int64_t across = last_band_rows.take(tile);
+    return {top + tile, across, layer};
   }
 };
 
