@@ -49,8 +49,8 @@ def draw(results: Sequence[Result], title: str, path: Path) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel("peer's time / ours (right of 1x, ours is faster)" + ("" if one_row_each else ", geometric mean"))
     axes.set_yticks(range(len(rows)), [label for label, _ in rows], fontsize=9, parse_math=False)
-    for tick, (_, members) in zip(axes.get_yticklabels(), rows, strict=True):
-        tick.set_fontweight("normal" if members else "bold")
+    for tick, (_, shown) in zip(axes.get_yticklabels(), rows, strict=True):
+        tick.set_fontweight("normal" if shown else "bold")
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.grid(color="#e6e6e6")
     axes.tick_params(length=0, which="both")

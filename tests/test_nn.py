@@ -1,0 +1,94 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import ops
+
+# Each of our modules, the PyTorch model that it stands for, and an input's shape.
+MODULES = {
+    "linear": (
+        lambda **kw: ops.nn.LinearPReLU(13, 8, num_parameters=8, init=-0.5, **kw),
+        lambda: nn.Sequential(nn.Linear(13, 8), nn.PReLU(8, -0.5)),
+        (5, 13),
+    ),
+    "sigmoid": (
+        lambda **kw: ops.nn.LinearSigmoid(13, 8, bias=False, **kw),
+        lambda: nn.Sequential(nn.Linear(13, 8, bias=False), nn.Sigmoid()),
+        (2, 5, 13),
+    ),
+    "conv1d": (
+        lambda **kw: ops.nn.Conv1dPReLU(13, 8, **kw),
+        lambda: nn.Sequential(nn.Conv1d(13, 8, 1), nn.PReLU()),
+        (2, 13, 9),
+    ),
+    "conv2d": (
+        lambda **kw: ops.nn.Conv2dPReLU(13, 8, num_parameters=8, **kw),
+        lambda: nn.Sequential(nn.Conv2d(13, 8, 1), nn.PReLU(8)),
+        (2, 13, 3, 4),
+    ),
+}
+each_module = pytest.mark.parametrize(("ours", "theirs", "shape"), MODULES.values(), ids=MODULES)
+
+
+def seeded(make):
+    torch.manual_seed(3)
+    return make()
+
+
+@each_module
+def test_same_initial_state_results_and_gradients(ours, theirs, shape, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    ours, theirs = seeded(ours).to(device), seeded(theirs).to(device)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    ours.load_state_dict(theirs.state_dict()), theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(shape, device=device, requires_grad=True)
+    outs = [model(x) for model in (ours, theirs)]
+    grads = [
+        torch.autograd.grad(y.square().sum(), [x, *m.parameters()]) for y, m in zip(outs, (ours, theirs), strict=True)
+    ]
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+    assert outs[0].is_contiguous()
+
+
+@each_module
+def test_meta_device_conversion_and_copies(ours, theirs, shape):
+    module = ours(device="meta")
+    assert module(torch.empty(shape, device="meta")).shape == theirs()(torch.empty(shape)).shape
+    seeded(module.to_empty(device="cpu").reset_parameters)
+    x = torch.randn(shape, dtype=torch.float64)
+    expected = seeded(theirs).double()(x)
+    for clone in (module.double(), copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        torch.testing.assert_close(clone(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("module", "shape", "slopes"),
+    [
+        (ops.nn.LinearPReLU(3, 3, num_parameters=3), (2, 3, 3), (3,)),
+        (ops.nn.LinearPReLU(3, 3, num_parameters=3), (3,), (3,)),
+        (ops.nn.Conv1dPReLU(3, 3, num_parameters=3), (3, 3), (3, 1)),
+        (ops.nn.Conv2dPReLU(3, 3, num_parameters=3), (3, 3, 3), (3, 1, 1)),
+    ],
+)
+def test_slopes_follow_the_outputs_with_or_without_hooks(module, shape, slopes):
+    nn.init.uniform_(module.alpha, -1, 1)
+    x, seen = torch.randn(shape), []
+    z = module[0](x)
+    expected = torch.where(z > 0, z, z * module.alpha.view(slopes))
+    torch.testing.assert_close(module(x), expected)
+    with module[0].register_forward_hook(lambda *arguments: seen.append(arguments[2])):
+        torch.testing.assert_close(module(x), expected)
+    torch.testing.assert_close(seen, [z])
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="num_parameters must be 1 or 8"):
+        ops.nn.LinearPReLU(4, 8, num_parameters=4)
+    with pytest.raises(ValueError, match="Conv1dPReLU: input must have 2 or 3 axes"):
+        ops.nn.Conv1dPReLU(4, 8)(torch.ones(2, 2, 4, 4))
+    with pytest.raises(ValueError, match="LinearSigmoid"):
+        ops.nn.LinearSigmoid(4, 8)(torch.ones(2, 5))
