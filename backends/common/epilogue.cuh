@@ -5,6 +5,9 @@
 
 namespace fusedops {
 
+// The one bias that changes no value, not even a zero's sign.
+constexpr float kNoBias = -0.0f;
+
 struct ColumnTerms {
   float bias, slope;
 };
@@ -15,8 +18,7 @@ __device__ __forceinline__ float load_vector(const Vector& vector, int64_t batch
 }
 
 __device__ __forceinline__ ColumnTerms load_column_terms(const Epilogue& epilogue, int64_t batch, int64_t col) {
-  // -0 is the one bias that changes no value, not even a zero's sign.
-  return {load_vector(epilogue.bias, batch, col, -0.0f), load_vector(epilogue.alpha, batch, col, epilogue.slope)};
+  return {load_vector(epilogue.bias, batch, col, kNoBias), load_vector(epilogue.alpha, batch, col, epilogue.slope)};
 }
 
 __host__ __device__ inline int64_t offset_of(const Matrix& matrix, int64_t batch, int64_t row, int64_t col) {

@@ -1,0 +1,141 @@
+// The mainloop for operands that the tensor cores take as they are: float16, bfloat16 and TF32.
+// One instance serves every dtype and layout, since only this short loop differs between them.
+#include "kernel.cuh"
+
+namespace fusedops::hopper {
+namespace {
+
+template <typename S>
+struct Direct {
+  using Shape = S;
+  struct Scales {};
+  struct Operands {
+    OperandCopy left, right, up;
+    int block_depth, prefetch_blocks;
+  };
+  static constexpr int kLeftBytes = S::kRows * 128, kRightBytes = S::kCols * 128;
+  static constexpr int kStageBytes = kLeftBytes + kRightBytes, kBytesPerFill = kStageBytes;
+
+  static __device__ __forceinline__ void fill(const Operands& operands, const Job& job, const Tile& tile, int block,
+                                              const StageFill& to) {
+    const int depth = block * operands.block_depth;
+    const bool to_pair = to.multicast > 1;
+    copy_operand(to, 0, operands.left, operands.left.map, tile.row, depth, tile.batch, false);
+    copy_operand(to, kLeftBytes, operands.right, operands.right.map, tile.col, depth, tile.right_batch, to_pair);
+    if (can_gate(S::kCols) && job.right.up) {
+      copy_operand(to, kLeftBytes + kRightBytes / 2, operands.right, operands.up.map, tile.col, depth, tile.right_batch,
+                   to_pair);
+    }
+  }
+
+  // Keeps one stage's products in flight while it issues the next one's.
+  template <Input kInput, bool kColDenseLeft, bool kColDenseRight>
+  static __device__ __forceinline__ void from_shared(Consumer<Direct>& consumer, int blocks, typename S::Sums& sums) {
+    uint32_t previous = 0;
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) {
+      const uint32_t stage = shared_address(consumer.await_stage());
+      const uint64_t left = describe(stage + consumer.team_row() * 128), right = describe(stage + kLeftBytes);
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+#pragma unroll
+        for (int i = 0; i < S::kBlocks; ++i) {
+          Wgmma<S::kCols>::template from_shared<kInput, kColDenseLeft, kColDenseRight>(
+              sums[i], left + i * 64 * 128 / 16 + step * kDepthStep<kColDenseLeft>,
+              right + step * kDepthStep<kColDenseRight>, step > 0 || block > 0);
+        }
+      }
+      commit_products();
+      if (block == blocks - 1) consumer.pass_turn();
+      await_products<1>();
+      if (block > 0) consumer.release(previous);
+      previous = consumer.stage;
+      consumer.advance();
+    }
+    await_products<0>();
+    consumer.release(previous);
+  }
+
+  // The tensor cores cannot transpose TF32, so a left operand that is not dense along K goes through registers.
+  static __device__ __forceinline__ void from_registers(Consumer<Direct>& consumer, int blocks, float (&sums)[S::kCols / 2]) {
+    const int row = consumer.warp_row() + consumer.lane / 4, depth = consumer.lane % 4;
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, consumer.advance()) {
+      const uint8_t* stage = consumer.await_stage();
+      const uint64_t right = describe(shared_address(stage) + kLeftBytes);
+      uint32_t left[4][4];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        left[i / 4][i % 4] = __float_as_uint(load_col_dense<32>(stage, row + i % 2 * 8, depth + i / 2 * 4));
+      }
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        Wgmma<S::kCols>::template from_registers<Input::kTF32>(sums, left[step], right + step * kDepthStep<false>,
+                                                               step > 0 || block > 0);
+      }
+      commit_products();
+      await_products<0>();
+      consumer.release(consumer.stage);
+    }
+  }
+
+  template <Input kInput>
+  static __device__ __forceinline__ void multiply_halves(const Operands& operands, Consumer<Direct>& consumer,
+                                                         int blocks, typename S::Sums& sums) {
+    if constexpr (S::kCols >= 64) {
+      if (operands.right.col_dense) {
+        if (operands.left.col_dense) return from_shared<kInput, true, true>(consumer, blocks, sums);
+        return from_shared<kInput, false, true>(consumer, blocks, sums);
+      }
+    }
+    if (operands.left.col_dense) return from_shared<kInput, true, false>(consumer, blocks, sums);
+    from_shared<kInput, false, false>(consumer, blocks, sums);
+  }
+
+  static __device__ __forceinline__ void multiply(const Operands& operands, const Job& job, Consumer<Direct>& consumer,
+                                                  int blocks, typename S::Sums& sums) {
+    __builtin_assume(blocks > 0);
+    if (job.left.dtype == DType::kBFloat16) {
+      multiply_halves<Input::kBFloat16>(operands, consumer, blocks, sums);
+    } else if (job.left.dtype == DType::kFloat16) {
+      multiply_halves<Input::kFloat16>(operands, consumer, blocks, sums);
+    } else if (S::kPingPong || !operands.left.col_dense) {
+      from_shared<Input::kTF32, false, false>(consumer, blocks, sums);
+    } else {
+      from_registers(consumer, blocks, sums[0]);
+    }
+#pragma unroll
+    for (int i = 0; i < S::kBlocks; ++i) pin(sums[i]);
+  }
+};
+
+template <typename S>
+Status launch_direct(const Launch& launch, const Job& job, const Plan& plan) {
+  Params<Direct<S>> params;
+  auto& operands = params.operands;
+  const int depth = operands.block_depth = 128 / size_of(job.left.dtype), cols = S::kCols / (job.right.up ? 2 : 1);
+  operands.prefetch_blocks = knob(0, S::kStages);
+  FUSEDOPS_TRY(encode_operand(operands.left, job.left, job, S::kRows, depth, 1));
+  FUSEDOPS_TRY(encode_operand(operands.right, job.right, job, cols, depth, plan.multicast));
+  if (job.right.up) {
+    Operand up = job.right;
+    up.data = up.up;
+    FUSEDOPS_TRY(encode_operand(operands.up, up, job, cols, depth, plan.multicast));
+  }
+  return launch_gemm(launch, job, plan, depth, params);
+}
+
+}  // namespace
+}  // namespace fusedops::hopper
+
+namespace fusedops {
+
+Status launch_hopper(const Launch& launch, const Job& job, const Plan& plan) {
+  return with_kernel<Family::kHopper>(plan.kernel, [&](auto index) {
+    return hopper::launch_direct<hopper::ShapeOf<decltype(index)::value>>(launch, job, plan);
+  });
+}
+
+}  // namespace fusedops

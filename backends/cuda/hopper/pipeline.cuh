@@ -1,0 +1,117 @@
+// The shape of a Hopper kernel, its shared memory, and the ring of stages between its loader and its teams.
+#pragma once
+
+#include "../../common/epilogue.cuh"
+#include "../scheduler.cuh"
+#include "tensor_map.h"
+#include "wgmma.cuh"
+
+namespace fusedops::hopper {
+
+// A team is a warpgroup that multiplies. It owns kBlocks blocks of 64 rows, each warp 16 rows of every block.
+template <int kRows_, int kCols_, int kStages_, int kTeams_, bool kPingPong_, int kBuffers_>
+struct Shape {
+  static constexpr int kRows = kRows_, kCols = kCols_, kStages = kStages_, kTeams = kTeams_, kBuffers = kBuffers_;
+  static constexpr bool kPingPong = kPingPong_;
+  static constexpr int kTeamsPerTile = kPingPong ? 1 : kTeams;
+  static constexpr int kBlocks = kRows / 64 / kTeamsPerTile;
+  static constexpr int kTilesInFlight = kPingPong ? 2 : 1;
+  // Two more warps load operands and terms. They fill a warpgroup where they hand registers to the teams.
+  static constexpr int kThreads = kTeams * 128 + (kTeams > 1 ? 128 : 64);
+  static constexpr int kResidents = kTeams > 1 ? 1 : 2;
+  using Sums = float[kBlocks][kCols / 2];
+};
+
+template <int kIndex>
+using ShapeOf = Shape<kKernels[kIndex].rows, kKernels[kIndex].cols, kKernels[kIndex].stages, kKernels[kIndex].teams,
+                      kKernels[kIndex].pingpong, kKernels[kIndex].buffers>;
+
+constexpr int kBufferBytes = 16 * 128;
+
+template <typename Mainloop, typename S = typename Mainloop::Shape>
+struct alignas(1024) Shared {
+  uint8_t stages[S::kStages][Mainloop::kStageBytes];
+  uint8_t buffers[S::kBuffers ? S::kTeams * 4 * S::kBuffers * kBufferBytes : 16];
+  typename Mainloop::Scales scales[S::kStages];
+  alignas(16) ColumnTerms terms[S::kTilesInFlight][S::kRows > S::kCols ? S::kRows : S::kCols];
+  uint64_t full[S::kStages], empty[S::kStages];
+  uint64_t terms_full[S::kTilesInFlight], terms_empty[S::kTilesInFlight];
+  uint64_t turn[2];  // ping-pong: whose products come next
+};
+
+template <int kStages>
+struct Ring {
+  uint32_t stage = 0, parity = 0;
+
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+  __device__ void skip(uint32_t count) {
+    stage += count;
+    parity ^= stage / kStages & 1;
+    stage %= kStages;
+  }
+};
+
+// A team's end of the ring.
+template <typename Mainloop, typename S = typename Mainloop::Shape>
+struct Consumer : Ring<S::kStages> {
+  Shared<Mainloop>& shared;
+  const int warp, lane;
+  const uint32_t empty_barriers;  // under multicast, lanes 0 and 1 each tell one block of the pair
+  const bool releases;
+
+  __device__ Consumer(Shared<Mainloop>& shared, int warp, int multicast, int rank)
+      : shared(shared),
+        warp(warp),
+        lane(threadIdx.x % 32),
+        empty_barriers(in_block(shared_address(shared.empty), multicast > 1 ? lane % 2 : rank)),
+        releases(lane < multicast) {}
+
+  __device__ int team() const { return S::kTeams > 1 ? warp / 4 : 0; }
+  // In the tile, of the team's first block and of this warp's part of it.
+  __device__ int team_row() const { return S::kPingPong ? 0 : team() * S::kBlocks * 64; }
+  __device__ int warp_row() const { return team_row() + warp % 4 * 16; }
+
+  __device__ const uint8_t* await_stage() const {
+    await(shared_address(&shared.full[this->stage]), this->parity);
+    return shared.stages[this->stage];
+  }
+  __device__ void release(uint32_t stage) const {
+    if (releases) arrive_in_cluster(empty_barriers + 8 * stage);
+  }
+  __device__ void pass_turn() const {
+    if (S::kPingPong && lane == 0) arrive(shared_address(&shared.turn[team() ^ 1]));
+  }
+};
+
+// Where the loader's copies go: a stage, or only as far as L2.
+struct StageFill {
+  uint32_t stage, scales, barrier;
+  int multicast, rank;
+  bool prefetch_only;
+};
+
+// Copies this block's share of a tile of an operand, from `map`, to `offset` in the stage.
+__device__ __forceinline__ void copy_operand(const StageFill& fill, uint32_t offset, const OperandCopy& copy,
+                                             const CUtensorMap& map, int start, int depth, int batch, bool to_pair) {
+  const int first_row = to_pair ? fill.rank * copy.slab_rows / 2 : 0;
+  Corner at{copy.col_dense ? start : depth, (copy.col_dense ? depth : start) + first_row, copy.batched ? batch : 0};
+  uint32_t target = fill.stage + offset + first_row * 128;
+#pragma unroll 1
+  for (int slab = 0; slab < copy.slabs; ++slab, at.inner += copy.slab_width, target += copy.slab_rows * 128) {
+    if (fill.prefetch_only) {
+      prefetch_box(map, at);
+    } else {
+      load_box(target, map, at, fill.barrier, to_pair);
+    }
+  }
+}
+
+// Element (row, depth) of a float32 tile that is dense along its rows' axis, in slabs kDepth deep.
+template <int kDepth>
+__device__ __forceinline__ float load_col_dense(const uint8_t* tile, int row, int depth) {
+  return *reinterpret_cast<const float*>(tile + row / 32 * kDepth * 128 + swizzled(depth, row % 32 * 4));
+}
+
+}  // namespace fusedops::hopper

@@ -1,0 +1,170 @@
+// Hopper's barriers, clusters and bulk copies. Addresses are 32-bit shared-memory addresses.
+#pragma once
+
+#include <cuda.h>
+
+#include "../ptx.cuh"
+
+namespace fusedops::hopper {
+
+__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// The same place in the shared memory of block `rank` of the cluster.
+__device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
+  uint32_t remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+__device__ __forceinline__ void arrive_in_cluster(uint32_t remote_barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_barrier) : "memory");
+}
+
+// Returns once the phase of that parity has completed. A new barrier counts as having completed parity 1.
+__device__ __forceinline__ void await(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{\n.reg .pred done;\nretry:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry;\n}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Orders earlier writes to shared memory before other blocks' later reads.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// Only meets: it does not wait for earlier stores to land.
+__device__ __forceinline__ void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void sync_threads(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Whether `vote` holds in any thread of the warpgroup.
+__device__ __forceinline__ bool any_in_team(int team, bool vote) {
+  uint32_t result;
+  asm volatile(
+      "{\n.reg .pred vote, any;\nsetp.ne.u32 vote, %2, 0;\n"
+      "bar.red.or.pred any, %1, 128, vote;\nselp.u32 %0, 1, 0, any;\n}"
+      : "=r"(result)
+      : "r"(2 + team), "r"(uint32_t{vote})
+      : "memory");
+  return result;
+}
+
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  return elected;
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Coordinates in a tensor map, the dense axis first.
+struct Corner {
+  int inner, outer, batch;
+};
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.inner),
+               "r"(at.outer), "r"(at.batch)
+               : "memory");
+}
+
+// With `to_pair`, the box lands in both blocks of the cluster and counts towards both barriers.
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier,
+                                         bool to_pair) {
+#define FUSEDOPS_LOAD_BOX(MODE, MASK)                                                                              \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MODE                  \
+               " [%0], [%1, {%2, %3, %4}], [%5]" MASK ";" ::"r"(target),                                           \
+               "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(barrier), "h"(uint16_t{3}) : "memory")
+  if (to_pair) {
+    FUSEDOPS_LOAD_BOX(".multicast::cluster", ", %6");
+  } else {
+    FUSEDOPS_LOAD_BOX("", "");
+  }
+#undef FUSEDOPS_LOAD_BOX
+}
+
+__device__ __forceinline__ void load_bytes(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier,
+                                           bool to_pair) {
+#define FUSEDOPS_LOAD_BYTES(MODE, MASK)                                                                          \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" MODE " [%0], [%1], %2, [%3]" MASK \
+               ";" ::"r"(target),                                                                                \
+               "l"(source), "r"(bytes), "r"(barrier), "h"(uint16_t{3}) : "memory")
+  if (to_pair) {
+    FUSEDOPS_LOAD_BYTES(".multicast::cluster", ", %4");
+  } else {
+    FUSEDOPS_LOAD_BYTES("", "");
+  }
+#undef FUSEDOPS_LOAD_BYTES
+}
+
+// Makes this thread's writes to shared memory visible to bulk copies.
+__device__ __forceinline__ void fence_for_bulk_copy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(source)
+      : "memory");
+}
+
+// Returns once all but the latest kPending of this thread's stores have read their shared memory.
+template <int kPending>
+__device__ __forceinline__ void await_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void store_matrices(uint32_t row, uint32_t r0, uint32_t r1, uint32_t r2, uint32_t r3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r0), "r"(r1), "r"(r2),
+               "r"(r3)
+               : "memory");
+}
+
+__device__ __forceinline__ float4 load_from_cluster(uint32_t remote) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(remote));
+  return v;
+}
+
+// Where TMA and wgmma keep byte `byte` of row `row`, for rows of 128 or 64 bytes.
+template <int kRowBytes = 128>
+__device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t byte) {
+  return row * kRowBytes + (byte ^ (kRowBytes == 128 ? row % 8 : row / 2 % 4) * 16);
+}
+
+}  // namespace fusedops::hopper

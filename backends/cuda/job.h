@@ -1,0 +1,49 @@
+// A product as the kernels see it: out[rows, cols] = left[rows, depth] @ right[cols, depth]^T.
+#pragma once
+
+#include "../common/abi.h"
+
+namespace fusedops {
+
+// Which axis of a matrix is dense, and whether every run along it starts on 16 bytes.
+enum class Layout : int32_t { kRow, kCol, kRowUnaligned, kColUnaligned, kStrided };
+
+constexpr bool is_aligned(Layout layout) { return layout == Layout::kRow || layout == Layout::kCol; }
+constexpr bool is_col_dense(Layout layout) { return layout == Layout::kCol || layout == Layout::kColUnaligned; }
+
+constexpr Layout transposed(Layout layout) {
+  if (layout == Layout::kStrided) return layout;
+  if (is_aligned(layout)) return layout == Layout::kRow ? Layout::kCol : Layout::kRow;
+  return is_col_dense(layout) ? Layout::kRowUnaligned : Layout::kColUnaligned;
+}
+
+constexpr Matrix transposed(const Matrix& matrix) {
+  return {matrix.data, matrix.batch_stride, matrix.col_stride, matrix.row_stride, matrix.dtype};
+}
+
+// Bytes from one row of a repacked operand to the next. Long rows start on cache lines, which TMA reads fastest.
+constexpr int64_t repacked_pitch(int64_t row_bytes) {
+  const int64_t unit = row_bytes >= 512 ? 128 : row_bytes > 16 ? 32 : 16;
+  return (row_bytes + unit - 1) / unit * unit;
+}
+
+// An input [count, extent, depth]. Layout::kRow means that it is dense along the depth.
+struct Operand : Matrix {
+  int64_t count;  // distinct matrices: 1 when the batch shares one
+  int64_t extent;
+  Layout layout;
+  void* up;  // right operand of a gated product: a second matrix with the same strides
+};
+
+struct Job {
+  int64_t batch, depth;
+  Operand left, right;
+  const int32_t* offsets;  // grouped products: see MatmulExtension
+  int32_t groups;
+  Epilogue epilogue;
+  Layout out_layout;
+  bool terms_along_rows;  // bias and alpha index the tile's rows, as in a swapped product
+  bool tf32;
+};
+
+}  // namespace fusedops

@@ -1,0 +1,50 @@
+// The second kernel of a product whose K was cut into slices.
+#include "finish.cuh"
+#include "launch.h"
+
+namespace fusedops {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kLanesPerQuad = 4;  // they share out the slices, for more loads in flight
+
+struct Params {
+  Job job;
+  Matrix partial;
+  int slices;
+  uint32_t quads_per_row, quads;
+};
+
+__global__ void __launch_bounds__(kThreads) join_slices_kernel(const __grid_constant__ Params params) {
+  const Job& job = params.job;
+  const uint32_t index = (blockIdx.x * kThreads + threadIdx.x) / kLanesPerQuad, lane = threadIdx.x % kLanesPerQuad;
+  const uint32_t clamped = min(index, params.quads - 1), line = clamped / params.quads_per_row;
+  const uint32_t rows = job.left.extent;
+  Quad quad{job, line / rows, line % rows, clamped % params.quads_per_row * 4};
+  await_previous_kernel();
+  quad.load_terms(quad.batch);
+  float v[4] = {};
+#pragma unroll 4
+  for (int slice = lane; slice < params.slices; slice += kLanesPerQuad) {
+    const int64_t offset = offset_of(params.partial, quad.batch * params.slices + slice, quad.row, quad.col);
+    const float* part = static_cast<const float*>(params.partial.data) + offset;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) v[i] += quad.inside(i) ? part[i] : 0.0f;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    for (int step = 1; step < kLanesPerQuad; step *= 2) v[i] += __shfl_xor_sync(kWholeWarp, v[i], step);
+  }
+  if (lane == 0 && index < params.quads) finish_values(job.epilogue, v, false, quad);
+}
+
+}  // namespace
+
+Status join_slices(const Launch& launch, const Job& job, const Matrix& partial, int slices) {
+  // The planner slices only outputs of a few tiles, so these counts are small.
+  const uint32_t quads_per_row = ceil_div(job.right.extent, 4), quads = job.batch * job.left.extent * quads_per_row;
+  return launch_kernel<join_slices_kernel>(launch, {ceil_div(quads * kLanesPerQuad, kThreads), kThreads},
+                                           Params{job, partial, slices, quads_per_row, quads});
+}
+
+}  // namespace fusedops

@@ -1,0 +1,84 @@
+// Every GEMM kernel instance, as plain data. The planner ranks these rows and the kernels are instantiated from them.
+#pragma once
+
+#include <cstdint>
+#include <iterator>
+
+namespace fusedops {
+
+enum class Family : int32_t {
+  kHopper,         // wgmma on float16, bfloat16 or TF32 operands as they lie
+  kHopperSplit,    // wgmma on float32 operands split into pairs of float16
+  kPortableHalf,   // mma.sync on float16 or bfloat16
+  kPortableFloat,  // mma.sync on float32 split into pairs of TF32, or on TF32
+};
+
+struct KernelSpec {
+  const char* name;  // no name is a prefix of another
+  Family family;
+  int rows, cols;  // of a tile
+  int depth;       // bytes of K that one pipeline stage holds
+  int stages;
+  int teams;      // Hopper: warpgroups that multiply. Portable: groups of warps that share out a stage's K
+  bool pingpong;  // Hopper: the teams take tiles in turn, so that one's epilogue hides behind the other's products
+  int buffers;    // Hopper: staging buffers of each warp, for stores in flight
+};
+
+inline constexpr KernelSpec kKernels[] = {
+    {"hopper_128x256_coop", Family::kHopper, 128, 256, 128, 4, 2, false, 2},
+    {"hopper_192x192_coop", Family::kHopper, 192, 192, 128, 4, 3, false, 1},
+    {"hopper_128x192_pingpong", Family::kHopper, 128, 192, 128, 5, 2, true, 1},
+    {"hopper_128x128_pingpong", Family::kHopper, 128, 128, 128, 6, 2, true, 1},
+    {"hopper_128x128_pingpon2", Family::kHopper, 128, 128, 128, 5, 2, true, 3},
+    {"hopper_64x256_pingpong", Family::kHopper, 64, 256, 128, 5, 2, true, 1},
+    {"hopper_128x128_coop", Family::kHopper, 128, 128, 128, 6, 2, false, 2},
+    {"hopper_128x64_coop", Family::kHopper, 128, 64, 128, 8, 2, false, 2},
+    {"hopper_64x128_solo", Family::kHopper, 64, 128, 128, 4, 1, false, 1},
+    {"hopper_64x64_solo", Family::kHopper, 64, 64, 128, 6, 1, false, 2},
+    {"hopper_64x32_solo", Family::kHopper, 64, 32, 128, 8, 1, false, 1},
+    {"hopper_64x16_solo", Family::kHopper, 64, 16, 128, 11, 1, false, 0},
+    {"hopper_split_128x128", Family::kHopperSplit, 128, 128, 256, 3, 2, false, 2},
+    {"hopper_split_128x64", Family::kHopperSplit, 128, 64, 256, 4, 2, false, 2},
+    {"hopper_split_64x64", Family::kHopperSplit, 64, 64, 256, 3, 1, false, 1},
+    {"hopper_split_64x32", Family::kHopperSplit, 64, 32, 256, 4, 1, false, 1},
+    {"hopper_split_64x16", Family::kHopperSplit, 64, 16, 256, 5, 1, false, 0},
+    {"portable_half_128x128", Family::kPortableHalf, 128, 128, 64, 4, 1, false, 0},
+    {"portable_half_64x64", Family::kPortableHalf, 64, 64, 128, 4, 2, false, 0},
+    {"portable_half_32x32", Family::kPortableHalf, 32, 32, 256, 4, 4, false, 0},
+    {"portable_float_128x64", Family::kPortableFloat, 128, 64, 128, 3, 1, false, 0},
+    {"portable_float_64x64", Family::kPortableFloat, 64, 64, 128, 4, 1, false, 0},
+    {"portable_float_32x32", Family::kPortableFloat, 32, 32, 256, 4, 4, false, 0},
+    {"portable_float_16x16", Family::kPortableFloat, 16, 16, 512, 4, 8, false, 0},
+};
+
+inline constexpr int kKernelCount = std::size(kKernels);
+
+constexpr bool is_hopper(const KernelSpec& spec) {
+  return spec.family == Family::kHopper || spec.family == Family::kHopperSplit;
+}
+
+// A gated Hopper tile is two halves of whole slabs.
+constexpr bool can_gate(int tile_cols) { return tile_cols % 128 == 0; }
+
+// How many thread blocks share a multiprocessor. Two let a kernel start while the one before it drains.
+constexpr int residents(const KernelSpec& spec) {
+  if (is_hopper(spec)) return spec.teams == 1 ? 2 : 1;
+  return spec.family == Family::kPortableFloat && spec.rows > 64 ? 1 : 2;
+}
+
+struct Card {
+  int capability;  // 90 for Hopper
+  int multiprocessors;
+};
+
+// A kernel, and how to lay a problem out on it.
+struct Plan {
+  int kernel;     // index into kKernels
+  int swap;       // 1: compute the transposed product, so that b lies along the tile's rows
+  int multicast;  // 2: a cluster of two tiles, one above the other, shares its loads of the right operand
+  int split;      // thread blocks of a cluster that share out a tile's K and join through shared memory
+  int slices;     // parts of K whose float32 sums go through scratch memory to a second kernel
+  int swizzle;    // height, in clusters, of the bands that the tiles are walked in
+};
+
+}  // namespace fusedops

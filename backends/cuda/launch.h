@@ -1,0 +1,109 @@
+// Launching a kernel, and the launchers that the files of kernels offer.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <utility>
+
+#include "job.h"
+#include "kernel_table.h"
+
+#define FUSEDOPS_TRY(expression) \
+  if (const ::fusedops::Status failure = (expression)) return failure
+
+namespace fusedops {
+
+constexpr int kMaxDevices = 64;
+
+extern int g_knobs[8];
+inline int knob(int i, int otherwise) { return g_knobs[i] < 0 ? otherwise : g_knobs[i]; }
+
+struct Launch : Context {
+  Card card;
+
+  Status scratch(int64_t bytes, void*& memory) const {
+    memory = allocate(owner, bytes);
+    return memory ? nullptr : "out of memory for scratch";
+  }
+};
+
+Status prepare_launch(const Context& context, Launch& launch);
+
+inline Status status_of(cudaError_t error) {
+  if (error == cudaSuccess) return nullptr;
+  cudaGetLastError();  // so that the next call starts clean
+  return cudaGetErrorString(error);
+}
+
+struct Geometry {
+  dim3 grid;
+  int threads, shared_bytes = 0, cluster = 1;
+};
+
+// kKernel takes one struct, and calls await_previous_kernel() before it touches global memory.
+template <auto kKernel, typename Params>
+Status launch_kernel(const Launch& launch, const Geometry& geometry, const Params& params) {
+  // Code for an older architecture, compiled by the driver for this one, has no wait in it and may not start early.
+  static std::atomic<int> architectures[kMaxDevices];
+  int architecture = architectures[launch.device].load(std::memory_order_acquire);
+  if (!architecture) {
+    cudaFuncAttributes compiled;
+    FUSEDOPS_TRY(status_of(cudaFuncGetAttributes(&compiled, kKernel)));
+    FUSEDOPS_TRY(
+        status_of(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, geometry.shared_bytes)));
+    architectures[launch.device].store(architecture = compiled.ptxVersion, std::memory_order_release);
+  }
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (architecture >= 90) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (geometry.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(geometry.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{geometry.grid,
+                                  dim3(geometry.threads),
+                                  static_cast<size_t>(geometry.shared_bytes),
+                                  static_cast<cudaStream_t>(launch.stream),
+                                  attributes,
+                                  count};
+  void* arguments[] = {const_cast<Params*>(&params)};
+  return status_of(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kKernel), arguments));
+}
+
+// Calls `body` with `kernel` as a compile-time index. Only the rows of kFamily are instantiated.
+template <Family kFamily, int kIndex = 0, typename Body>
+Status with_kernel(int kernel, Body body) {
+  if constexpr (kIndex == kKernelCount) {
+    return "the plan names a kernel of another family";
+  } else {
+    if constexpr (kKernels[kIndex].family == kFamily) {
+      if (kernel == kIndex) return body(std::integral_constant<int, kIndex>{});
+    }
+    return with_kernel<kFamily, kIndex + 1>(kernel, body);
+  }
+}
+
+Status launch_hopper(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_hopper_split(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_portable_half(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_portable_float(const Launch& launch, const Job& job, const Plan& plan);
+
+// A wish to have an operand copied to scratch memory in an aligned layout.
+struct Repack {
+  Operand* operand;
+  Layout layout;
+  const int64_t* row_index = nullptr;  // see MatmulExtension
+  int64_t source_rows = 0;
+};
+
+// Copies up to two operands in one launch, and points them at the copies.
+Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int count);
+
+// Sums the `slices` float32 matrices that `partial` holds for each batch, in order, and runs the job's epilogue.
+Status join_slices(const Launch& launch, const Job& job, const Matrix& partial, int slices);
+
+}  // namespace fusedops

@@ -1,0 +1,127 @@
+// The backend's entry: describe the product, plan it, and launch what the plan needs.
+#include "describe.h"
+#include "launch.h"
+#include "planner/mapping.h"
+#include "planner/planner.h"
+
+namespace fusedops {
+namespace {
+
+// The scheduler counts tiles in 32 bits, so a vast batch of tiny matrices goes in several launches.
+constexpr int64_t kMaxBatch = 1 << 24;
+
+Status launch_product(const Launch& launch, const Job& job, const Plan& plan) {
+  switch (kKernels[plan.kernel].family) {
+#ifdef FUSEDOPS_HOPPER
+    case Family::kHopper:
+      return launch_hopper(launch, job, plan);
+    case Family::kHopperSplit:
+      return launch_hopper_split(launch, job, plan);
+#endif
+    case Family::kPortableHalf:
+      return launch_portable_half(launch, job, plan);
+    default:
+      return launch_portable_float(launch, job, plan);
+  }
+}
+
+Status launch_in_slices(const Launch& launch, const Job& job, const Plan& plan) {
+  const int64_t pitch = ceil_div(job.right.extent, 4) * 4;
+  Matrix partial{nullptr, job.left.extent * pitch, pitch, 1, DType::kFloat32};
+  FUSEDOPS_TRY(launch.scratch(job.batch * plan.slices * partial.batch_stride * 4, partial.data));
+  Job bare = job;
+  bare.epilogue = {Activation::kPRelu, /*scale=*/1.0f, /*beta=*/0.0f, /*slope=*/1.0f};
+  bare.epilogue.out = partial;
+  bare.out_layout = Layout::kRow;
+  bare.terms_along_rows = false;
+  FUSEDOPS_TRY(launch_product(launch, bare, plan));
+  return join_slices(launch, job, partial, plan.slices);
+}
+
+Status make_readable(const Launch& launch, Job& job, const KernelSpec& spec) {
+  Repack wishes[2];
+  int count = 0;
+  for (Operand* operand : {&job.left, &job.right}) {
+    const Layout wanted = readable_layout(spec, job.tf32, operand == &job.right, operand->layout);
+    if (wanted != operand->layout) wishes[count++] = {operand, wanted};
+  }
+  return count ? repack(launch, job.depth, wishes, count) : nullptr;
+}
+
+// Gathers a's rows, and gives the gate and up matrices the same strides if they lack them.
+Status describe_operands(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension,
+                         Job& job) {
+  const int64_t right_batch = extension.offsets ? extension.groups : problem.batch;
+  const Matrix &b = problem.b, &b_up = extension.b_up;
+  job.left = operand_of(problem.a, problem.batch, problem.m, problem.k);
+  job.right = operand_of(transposed(b), right_batch, problem.n, problem.k, b_up.data);
+  if (extension.row_index) {
+    const Repack gather{&job.left, Layout::kRow, extension.row_index, extension.source_rows};
+    FUSEDOPS_TRY(repack(launch, problem.k, &gather, 1));
+  }
+  if (b_up.data && (b_up.row_stride != b.row_stride || b_up.col_stride != b.col_stride ||
+                    (right_batch > 1 && b_up.batch_stride != b.batch_stride))) {
+    Operand up = operand_of(transposed(b_up), right_batch, problem.n, problem.k);
+    up.count = job.right.count = std::max(up.count, job.right.count);
+    job.right.up = nullptr;
+    const Repack both[] = {{&job.right, Layout::kRow}, {&up, Layout::kRow}};
+    FUSEDOPS_TRY(repack(launch, problem.k, both, 2));
+    job.right.up = up.data;
+  }
+  return nullptr;
+}
+
+Signature signature_of(const Job& job) {
+  const Kind kind = job.offsets ? (job.right.up ? Kind::kGroupedGated : Kind::kGrouped)
+                                : (job.right.up ? Kind::kGated : Kind::kPlain);
+  return {job.left.dtype,  job.epilogue.out.dtype, job.tf32,  job.offsets ? job.groups : job.batch,
+          job.left.extent, job.right.extent,       job.depth, job.left.layout,
+          transposed(job.right.layout), job.out_layout, kind};
+}
+
+Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension) {
+  Job job = job_of(problem);
+  job.offsets = extension.offsets;
+  job.groups = extension.groups;
+  FUSEDOPS_TRY(describe_operands(launch, problem, extension, job));
+  Plan plan;
+  FUSEDOPS_TRY(choose_plan(signature_of(job), launch.device, launch.card, plan));
+  if (plan.swap) swap_sides(job);
+  FUSEDOPS_TRY(make_readable(launch, job, kKernels[plan.kernel]));
+  return plan.slices > 1 ? launch_in_slices(launch, job, plan) : launch_product(launch, job, plan);
+}
+
+template <typename Pointer>
+void advance(Pointer*& data, int64_t elements, DType dtype) {
+  if (data) data = reinterpret_cast<Pointer*>(reinterpret_cast<uintptr_t>(data) + elements * size_of(dtype));
+}
+
+}  // namespace
+}  // namespace fusedops
+
+using namespace fusedops;
+
+Status fusedops_matmul_extended(const MatmulProblem* problem, const MatmulExtension* extension,
+                                const Context* context) {
+  if (extension->offsets && problem->m >= INT32_MAX - 512) return "a grouped product must have fewer than 2^31 rows";
+  Launch launch;
+  FUSEDOPS_TRY(prepare_launch(*context, launch));
+  MatmulProblem part = *problem;
+  MatmulExtension part_extension = *extension;
+  for (int64_t left = problem->batch; left > 0; left -= kMaxBatch) {
+    part.batch = std::min(left, kMaxBatch);
+    FUSEDOPS_TRY(run(launch, part, part_extension));
+    Epilogue& e = part.epilogue;
+    for (Matrix* matrix : {&part.a, &part.b, &part_extension.b_up, &e.c, &e.out}) {
+      advance(matrix->data, kMaxBatch * matrix->batch_stride, matrix->dtype);
+    }
+    for (Vector* vector : {&e.bias, &e.alpha}) advance(vector->data, kMaxBatch * vector->batch_stride, vector->dtype);
+    advance(e.preactivation, kMaxBatch * e.out.batch_stride, e.out.dtype);
+  }
+  return nullptr;
+}
+
+Status fusedops_matmul(const MatmulProblem* problem, const Context* context) {
+  const MatmulExtension none{};
+  return fusedops_matmul_extended(problem, &none, context);
+}

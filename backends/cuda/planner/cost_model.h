@@ -1,0 +1,10 @@
+#pragma once
+
+#include "mapping.h"
+
+namespace fusedops {
+
+// The modelled device time of a call with a cold cache, in microseconds.
+double modelled_time(const Mapping& mapping, const Card& card);
+
+}  // namespace fusedops

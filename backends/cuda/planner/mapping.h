@@ -1,0 +1,61 @@
+// What a plan makes of a problem: orientation, copies, tiles and scratch. Planning and launching both read it here.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "signature.h"
+
+namespace fusedops {
+
+// The layout in which a kernel will read an operand that has `layout` now. A change means a repacking pass.
+inline Layout readable_layout(const KernelSpec& spec, bool tf32, bool is_right, Layout layout) {
+  if (!is_hopper(spec) || (is_right && spec.family == Family::kHopperSplit)) return layout;
+  // wgmma transposes 16-bit operands in whole slabs; TF32 ones only by way of registers, which suits no ping-pong.
+  const bool may_be_col = is_right ? !tf32 && spec.cols >= 64 : !(tf32 && spec.pingpong);
+  return is_col_dense(layout) && may_be_col ? Layout::kCol : Layout::kRow;
+}
+
+// Counts are doubles because they are multiplied freely; they are exact wherever a plan is feasible.
+struct Mapping {
+  const Signature& signature;
+  const Plan& plan;
+  const KernelSpec& spec = kKernels[plan.kernel];
+
+  double rows = plan.swap ? signature.n : signature.m, cols = plan.swap ? signature.m : signature.n;
+  Layout left = plan.swap ? transposed(signature.b) : signature.a;
+  Layout right = plan.swap ? signature.a : transposed(signature.b);
+  Layout out = plan.swap ? transposed(signature.out) : signature.out;
+  double batch = signature.grouped() ? 1 : signature.batch;
+  double right_count = signature.batch * (signature.gated() ? 2 : 1);
+
+  double left_bytes = batch * rows * signature.k * signature.input_bytes();
+  double right_bytes = right_count * cols * signature.k * signature.input_bytes();
+  double out_bytes = batch * rows * cols * signature.output_bytes();
+
+  // Groups are taken to be of equal size, give or take.
+  double row_tiles = signature.grouped() ? std::min(rows, std::max(std::ceil(rows / spec.rows + signature.batch / 2.0),
+                                                                   double(signature.batch)))
+                                         : std::ceil(rows / (spec.rows * plan.multicast)) * plan.multicast;
+  double col_tiles = std::ceil(cols / (signature.gated() ? spec.cols / 2 : spec.cols));
+  double tiles = batch * row_tiles * col_tiles;
+  double blocks = std::ceil(double(signature.k) * signature.input_bytes() / spec.depth);  // of K
+  int parts = plan.split * plan.slices;
+
+  double repacked_bytes(bool is_right) const {
+    const Layout now = is_right ? right : left, wanted = readable_layout(spec, signature.tf32, is_right, now);
+    if (now == wanted) return 0;
+    double outer = is_right ? cols : rows, inner = signature.k;
+    if (wanted == Layout::kCol) std::swap(outer, inner);
+    return (is_right ? right_count : batch) * outer * repacked_pitch(inner * signature.input_bytes());
+  }
+  double presplit_bytes() const {
+    return spec.family == Family::kHopperSplit ? signature.batch * col_tiles * blocks * spec.cols * 260 : 0;
+  }
+  double slice_bytes() const { return plan.slices > 1 ? plan.slices * batch * rows * std::ceil(cols / 4) * 16 : 0; }
+  double scratch_bytes() const {
+    return repacked_bytes(false) + repacked_bytes(true) + presplit_bytes() + slice_bytes();
+  }
+};
+
+}  // namespace fusedops

@@ -1,0 +1,72 @@
+#include "signature.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+
+namespace fusedops {
+namespace {
+
+// In the order of their enums.
+constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32"};
+constexpr std::array kLayoutNames = {"row", "col", "row-unaligned", "col-unaligned", "strided"};
+constexpr std::array kKindNames = {"plain", "gated", "grouped", "grouped-gated"};
+
+// An unknown word gives the first value, which the caller's round trip to text then exposes.
+template <typename Enum, typename Names>
+Enum from_name(const Names& names, const std::string& word) {
+  return static_cast<Enum>((std::find(names.begin(), names.end(), word) - names.begin()) % names.size());
+}
+
+template <typename... Values>
+std::string format(const char* pattern, Values... values) {
+  char text[256];
+  std::snprintf(text, sizeof text, pattern, values...);
+  return text;
+}
+
+}  // namespace
+
+std::string to_text(const Signature& s) {
+  return format("%s %s %ld %ld %ld %ld %s %s %s %s", s.tf32 ? "tf32" : kDTypeNames[int(s.input)],
+                kDTypeNames[int(s.output)], s.batch, s.m, s.n, s.k, kLayoutNames[int(s.a)], kLayoutNames[int(s.b)],
+                kLayoutNames[int(s.out)], kKindNames[int(s.kind)]);
+}
+
+std::string to_text(const Plan& plan) {
+  return format("%s swap=%d multicast=%d split=%d slices=%d swizzle=%d", kKernels[plan.kernel].name, plan.swap,
+                plan.multicast, plan.split, plan.slices, plan.swizzle);
+}
+
+std::optional<Signature> parse_signature(const std::string& text) {
+  char input[16], output[16], a[16], b[16], out[16], kind[16];
+  Signature s{};
+  if (std::sscanf(text.c_str(), "%15s %15s %18ld %18ld %18ld %18ld %15s %15s %15s %15s", input, output, &s.batch, &s.m,
+                  &s.n, &s.k, a, b, out, kind) != 10) {
+    return {};
+  }
+  s.tf32 = std::string(input) == "tf32";
+  s.input = s.tf32 ? DType::kFloat32 : from_name<DType>(kDTypeNames, input);
+  s.output = from_name<DType>(kDTypeNames, output);
+  s.a = from_name<Layout>(kLayoutNames, a);
+  s.b = from_name<Layout>(kLayoutNames, b);
+  s.out = from_name<Layout>(kLayoutNames, out);
+  s.kind = from_name<Kind>(kKindNames, kind);
+  const bool sizes_possible = std::min({s.batch, s.m, s.n}) > 0 && s.k >= 0;
+  if (!sizes_possible || (s.output != s.input && s.output != DType::kFloat32) || to_text(s) != text) return {};
+  return s;
+}
+
+std::optional<Plan> parse_plan(const std::string& text) {
+  Plan plan{};
+  if (std::sscanf(text.c_str(), "%*s swap=%9d multicast=%9d split=%9d slices=%9d swizzle=%9d", &plan.swap,
+                  &plan.multicast, &plan.split, &plan.slices, &plan.swizzle) != 5) {
+    return {};
+  }
+  for (plan.kernel = 0; plan.kernel < kKernelCount; ++plan.kernel) {
+    if (to_text(plan) == text) return plan;
+  }
+  return {};
+}
+
+}  // namespace fusedops

@@ -1,0 +1,9 @@
+#include "kernel.cuh"
+
+namespace fusedops {
+
+Status launch_portable_float(const Launch& launch, const Job& job, const Plan& plan) {
+  return portable::launch_gemm<float, Family::kPortableFloat>(launch, job, plan);
+}
+
+}  // namespace fusedops

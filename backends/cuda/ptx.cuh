@@ -1,0 +1,108 @@
+// PTX that every supported card has, or that has a plain meaning where it does not.
+#pragma once
+
+#include "../common/numeric.cuh"
+
+namespace fusedops {
+
+constexpr uint32_t kWholeWarp = 0xffffffffu;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Our kernels may start before the previous one in the stream has ended. Until this returns they must not read or
+// write global memory; prefetching into L2 is safe, since later writes land in L2 too. It also lets the next one start.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void prefetch_l2(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
+// Copies `valid_bytes` and fills the rest of kBytes with zeros.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(void* shared, const void* global, int valid_bytes) {
+  const uint32_t target = shared_address(shared);
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(valid_bytes));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(global), "r"(valid_bytes));
+  }
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void load_matrices(uint32_t (&r)[4], const void* row, bool transpose) {
+#define FUSEDOPS_LDMATRIX(MODE)                                                             \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \
+               : "r"(shared_address(row))                                                  \
+               : "memory")
+  if (transpose) {
+    FUSEDOPS_LDMATRIX(".trans");
+  } else {
+    FUSEDOPS_LDMATRIX("");
+  }
+#undef FUSEDOPS_LDMATRIX
+}
+
+// d += a @ b on a 16x8 tile, 32 bytes deep. T = float stands for TF32.
+template <typename T>
+__device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define FUSEDOPS_MMA(SHAPE, TYPE)                                          \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE              \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) FUSEDOPS_MMA("m16n8k16", "f16");
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) FUSEDOPS_MMA("m16n8k16", "bf16");
+  if constexpr (std::is_same_v<T, float>) FUSEDOPS_MMA("m16n8k8", "tf32");
+#undef FUSEDOPS_MMA
+}
+
+// The same in float64, 8 deep, with TF32's fragment layout. `d` points to four values.
+__device__ __forceinline__ void mma_float64(double* d, const double (&a)[4], const double (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
+        : "d"(a[i]), "d"(b[i / 2]));
+  }
+#endif
+}
+
+__device__ __forceinline__ uint32_t round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// Two values rounded to a 16-bit type, the first in the low half.
+template <typename T>
+__device__ __forceinline__ uint32_t pack(float first, float second) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+  }
+  return bits;
+}
+
+__device__ __forceinline__ float2 unpack_float16(uint32_t bits) {
+  return __half22float2(reinterpret_cast<const __half2&>(bits));
+}
+
+}  // namespace fusedops

@@ -1,0 +1,124 @@
+// Which tile a thread block works on next. Every role in a block walks the same sequence.
+#pragma once
+
+#include <algorithm>
+
+#include "../common/divisor.cuh"
+#include "job.h"
+#include "kernel_table.h"
+
+namespace fusedops {
+
+struct Tile {
+  int64_t row, row_end, col;
+  int batch;        // of the left operand
+  int right_batch;  // of the right operand, bias and alpha: the batch or the group
+  int out_batch;    // each slice of K is a batch of its own in the scratch output
+  int first_block, blocks;  // of K, in pipeline stages
+  bool padding;             // rows that belong to no group, to be zeroed
+};
+
+struct Schedule {
+  uint32_t units;  // tiles, or pairs of them under multicast; an upper bound for grouped products
+  int tile_rows, tile_cols, multicast, split;
+  int blocks_per_part, longer_parts;  // K is cut into slices * split parts; the first few take one block more
+  uint32_t last_band;
+  Divisor cluster, units_per_matrix, units_per_band, band_height, last_band_height, slices, col_tiles;
+
+  static Schedule of(const Job& job, const Plan& plan, int tile_rows, int tile_cols, int block_depth) {
+    if (job.right.up) tile_cols /= 2;
+    const int64_t height = ceil_div(job.left.extent, tile_rows * plan.multicast) + (job.offsets ? job.groups : 0);
+    const int64_t width = ceil_div(job.right.extent, tile_cols);
+    const int64_t band = std::min<int64_t>(plan.swizzle, height), last_band = (height - 1) / band;
+    const int64_t blocks = ceil_div(job.depth, block_depth), parts = plan.slices * plan.split;
+    return {static_cast<uint32_t>(height * width * job.batch * plan.slices),
+            tile_rows,
+            tile_cols,
+            plan.multicast,
+            plan.split,
+            static_cast<int>(blocks / parts),
+            static_cast<int>(blocks % parts),
+            static_cast<uint32_t>(last_band),
+            Divisor::of(plan.multicast * plan.split),
+            Divisor::of(height * width),
+            Divisor::of(band * width),
+            Divisor::of(band),
+            Divisor::of(height - last_band * band),
+            Divisor::of(plan.slices),
+            Divisor::of(width)};
+  }
+};
+
+class Scheduler {
+ public:
+  __device__ Scheduler(const Job& job, const Schedule& schedule) : job_(job), schedule_(schedule), rank_(blockIdx.x) {
+    unit_ = schedule.cluster.take(rank_);
+  }
+
+  // This block's place in its cluster.
+  __device__ int rank() const { return rank_; }
+
+  __device__ bool next(Tile& tile) {
+    if (unit_ >= schedule_.units) return false;
+    uint32_t slice = 0;
+    if (!job_.offsets) {
+      slice = locate_in_batch(tile);
+    } else if (!locate_in_groups(tile)) {
+      return false;
+    }
+    const int part = slice * schedule_.split + (schedule_.split > 1 ? rank_ : 0);
+    tile.first_block = part * schedule_.blocks_per_part + min(part, schedule_.longer_parts);
+    tile.blocks = schedule_.blocks_per_part + (part < schedule_.longer_parts);
+    unit_ += schedule_.cluster.quotient(gridDim.x);
+    return true;
+  }
+
+ private:
+  // Bands of a few rows of tiles, each walked column by column and every other one backwards, keep the operands of
+  // the tiles that run together in L2. Returns the slice of K.
+  __device__ uint32_t locate_in_batch(Tile& tile) const {
+    uint32_t index = unit_;
+    uint32_t slice = tile.out_batch = schedule_.units_per_matrix.take(index);
+    tile.batch = tile.right_batch = schedule_.slices.take(slice);
+    const uint32_t band = schedule_.units_per_band.take(index);
+    uint32_t col = (band == schedule_.last_band ? schedule_.last_band_height : schedule_.band_height).take(index);
+    if (band & 1) col = schedule_.col_tiles.value - 1 - col;
+    uint32_t row = band * schedule_.band_height.value + index;
+    if (schedule_.multicast > 1) row = 2 * row + rank_;
+    tile.row = int64_t{row} * schedule_.tile_rows;
+    tile.row_end = job_.left.extent;
+    tile.col = int64_t{col} * schedule_.tile_cols;
+    tile.padding = false;
+    return slice;
+  }
+
+  // Walks on through the offsets, which only the device knows. The rows after the last group form one more.
+  __device__ bool locate_in_groups(Tile& tile) {
+    const int rows = job_.left.extent;
+    uint32_t height;
+    while (true) {
+      height = static_cast<uint32_t>(group_end_ - group_begin_ + schedule_.tile_rows - 1) / schedule_.tile_rows;
+      if (unit_ - group_unit_ < height * schedule_.col_tiles.value) break;
+      if (group_ == job_.groups) return false;
+      group_unit_ += height * schedule_.col_tiles.value;
+      group_begin_ = group_end_;
+      group_end_ = ++group_ < job_.groups ? min(max(job_.offsets[group_], group_begin_), rows) : rows;
+    }
+    const uint32_t index = unit_ - group_unit_;
+    tile.row = group_begin_ + index % height * schedule_.tile_rows;
+    tile.row_end = group_end_;
+    tile.col = int64_t{index / height} * schedule_.tile_cols;
+    tile.batch = tile.out_batch = 0;
+    tile.padding = group_ == job_.groups;
+    tile.right_batch = tile.padding ? 0 : group_;
+    return true;
+  }
+
+  const Job& job_;
+  const Schedule& schedule_;
+  uint32_t rank_, unit_;
+  uint32_t group_unit_ = 0;
+  int group_ = -1, group_begin_ = 0, group_end_ = 0;
+};
+
+}  // namespace fusedops
