@@ -76,7 +76,7 @@ def _show(
     if machine["device"] == "cpu":
         console.print("On the CPU, 'ours' is the ops' PyTorch definition: no kernel of ours runs.")
     for name, members in report.by_family(results).items():
-        console.print(report.results_table(name, members, [OURS, *peers], peak))
+        console.print(*report.results_tables(name, members, [OURS, *peers], peak, console.width))
     console.print(report.summary_table(results), *report.failures(results), sep="\n")
     if "triton" in peers and not any("triton" in result.measurements for result in results):
         console.print("The Triton peer sat out: it needs Triton, a Hopper or newer card, and aligned matmul_prelu.")

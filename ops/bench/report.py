@@ -17,6 +17,7 @@ from .contenders import OURS
 from .runner import Result
 
 LAUNCH_MICROSECONDS = 2.0
+LABEL_WIDTH, FIGURE_WIDTH = 24, 9
 
 
 class Peak(NamedTuple):
@@ -103,23 +104,37 @@ def number(value: float | None, spec: str) -> str:
     return "-" if value is None else format(value, spec)
 
 
-def results_table(family: str, results: Sequence[Result], contenders: Sequence[str], peak: Peak | None) -> Table:
+def results_tables(
+    family: str, results: Sequence[Result], contenders: Sequence[str], peak: Peak | None, width: int
+) -> list[Table]:
+    """One table, or where that would cut figures short, one of times and one of our rates."""
+
+    def time_cell(result: Result, name: str) -> str:
+        failed = name in result.measurements and result.measurements[name].failure
+        return "[red]failed" if failed else number(result.time(name), ".1f")
+
     shown = [name for name in contenders if any(name in result.measurements for result in results)]
-    headings = [*(f"{name}\nus" for name in shown), "TFLOP/s", "GB/s", "of\nfloor", "RMS\nerror", "speed-\nup"]
-    table = new_table(["MxNxK"], headings, family)
-    for result in results:
-        rate = rates(result, peak)
-        failed = {name for name, measurement in result.measurements.items() if measurement.failure}
-        table.add_row(
-            result.case.label,
-            *("[red]failed" if name in failed else number(result.time(name), ".1f") for name in shown),
-            number(rate["tflops"], ".3g"),
-            number(rate["gigabytes_per_second"], ".4g"),
-            number(rate["share_of_floor"], ".0%"),
-            number(result.measurements[OURS].error, ".1e"),
-            number(result.speedup(), ".2f"),
+    times = {f"{name}\nus": [time_cell(result, name) for result in results] for name in shown}
+    times["speed-\nup"] = [number(result.speedup(), ".2f") for result in results]
+    ours = {
+        heading: [number(rates(result, peak)[key], spec) for result in results]
+        for heading, key, spec in (
+            ("TFLOP/s", "tflops", ".2f"),
+            ("GB/s", "gigabytes_per_second", ".1f"),
+            ("of\nfloor", "share_of_floor", ".0%"),
         )
-    return table
+    }
+    ours["RMS\nerror"] = [number(result.measurements[OURS].error, ".1e") for result in results]
+
+    def table_of(columns: dict[str, list[str]], title: str) -> Table:
+        table = new_table(["MxNxK"], list(columns), title)
+        for result, *cells in zip(results, *columns.values(), strict=True):
+            table.add_row(result.case.label, *cells)
+        return table
+
+    if LABEL_WIDTH + FIGURE_WIDTH * (len(times) + len(ours)) <= width:
+        return [table_of(times | ours, family)]
+    return [table_of(times, family), table_of(ours, "")]
 
 
 def summary_table(results: Sequence[Result]) -> Table:
