@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from . import _definition, _fused_matmul, _tf32
 from ._backends import Kernel
+from ._definition import stacked_rows
 from ._epilogue_backward import DTYPE_CODES, epilogue_gradients, is_differentiated, is_transposed
 from ._epilogue_backward import KERNEL as EPILOGUE_KERNEL
 from ._problem import ACTIVATIONS
@@ -35,7 +36,7 @@ def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tup
     if grad is None and grad_z is None:
         return (None,) * len(wants)
     a, b, alpha, saved = ctx.saved_tensors
-    activation, slope, scale, beta, _, transposed_out, tf32_switch, caller = ctx.options
+    activation, slope, scale, beta, out_dtype, transposed_out, tf32_switch, caller = ctx.options
     dtype, a_shape, a_transposed, b_shape, b_transposed = ctx.operands
     bias_dtype, c_description = ctx.terms
 
@@ -55,16 +56,14 @@ def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tup
         if found and (found[0] is not None or found[1] is not None):
             return *found, None, *_NO_OPTION_GRADIENTS
 
-    dz_dtype = dtype if wants[0] or wants[1] else None
-    if c_description:
-        dz_dtype = torch.promote_types(dtype, c_description[0])
+    dz_dtype = (out_dtype or dtype) if c_description else dtype if wants[0] or wants[1] else None
     dz, dbias, dalpha = epilogue_gradients(
         grad, grad_z, saved, alpha, activation, slope, transposed_out, dz_dtype, bias_dtype, wants[3]
     )
     da = db = dc = None
     if c_description:
-        dc = (dz if beta == 1 else dz * beta).sum_to_size(c_description[1])
-        dz = dz.to(dtype)
+        dc, dz = dz.to(c_description[0]).sum_to_size(c_description[1]), dz.to(dtype)
+        dc = dc if beta == 1 else dc * beta
     if len(a_shape) == 1 and dz is not None:
         a, dz = None if a is None else a.unsqueeze(0), dz.unsqueeze(-2)
     if wants[0]:
@@ -89,7 +88,7 @@ def _summed_product(left: Tensor, right: Tensor, shape: torch.Size, transposed: 
     if left.dim() == right.dim() == len(shape) == 2 or (right.dim() == 2 and left.shape[:-1] == shape[:-1]):
         return _product(left, right, None, transposed, *options)
     if len(shape) == 2 and left.shape[:-2] == right.shape[:-2] and _joins_cheaply(left.mT, right):
-        return _product(left.mT.flatten(0, -2).mT, right.flatten(0, -2), None, transposed, *options)
+        return _product(stacked_rows(left.mT).mT, stacked_rows(right), None, transposed, *options)
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     if batch == shape[:-2] and len(shape) > 1:
         return _product(left, right, None, transposed, *options)

@@ -32,10 +32,10 @@ def test_hard_float32_inputs(device, harden):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("m", [1, 3, 130])
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 24), (3, 24), (40, 8), (130, 24)])
 @pytest.mark.parametrize("layout", ["row", "col"])
-def test_long_positive_sums(device, dtype, m, layout):
-    problem = Case(m, 24, 16384, dtype, b_layout=layout, float32_out=True).build(device)
+def test_long_positive_sums(device, dtype, m, n, layout):
+    problem = Case(m, n, 16384, dtype, b_layout=layout, float32_out=True).build(device)
     all_positive(problem.a, problem.b)
     assert_accurate(fused_matmul(*problem), problem)
     problem.a.fill_(0.1), problem.b.fill_(0.7)  # every addition rounds the same way
