@@ -13,6 +13,11 @@ from .arguments import MatmulArguments, dtype_code, on_host
 
 SCRATCH_BYTES_PER_CORE = 2 << 20  # exceeded only where one row of base tiles needs more
 
+# Each addition to a float32 sum can lose 2^-24 of the mass, and the cube may round after every 4 float32 products. With
+# these, a float32 K of 16,384 meets 32 roundings in a slice, 15 in a plane and 7 between planes: under the promised 64.
+SLICE_DEPTH = {torch.float32: 128, torch.float16: 8192, torch.bfloat16: 8192}
+SLICES_PER_PLANE, MOST_PLANES = 16, 8
+
 
 def matmul(
     a: Tensor,
@@ -72,14 +77,16 @@ def _launch(
 
     cube_adds_bias = bias is not None and bias.dtype == torch.float32 and arguments.scale == 1 and k > 0
     transposes = bool(arguments.transpose_a), bool(arguments.transpose_b)
-    problem = tiling.Problem(m, n, max(k, 1), str(a.dtype).removeprefix("torch."), *transposes, cube_adds_bias)
+    slice_depth = min(max(k, 1), SLICE_DEPTH[a.dtype])
+    problem = tiling.Problem(m, n, slice_depth, str(a.dtype).removeprefix("torch."), *transposes, cube_adds_bias)
     plan = tiling.generate(problem, chip.name, cores=max(chip.vector_cores // batch, 1))
-    row_bytes = plan.singleCoreN * ACCUMULATOR_BYTES
+    planes = min(ceil_div(k, slice_depth * SLICES_PER_PLANE), MOST_PLANES)
+    row_bytes = max(planes, 1) * plan.singleCoreN * ACCUMULATOR_BYTES
     tiles_in_band = max(SCRATCH_BYTES_PER_CORE // (plan.baseM * row_bytes), 1)
 
     arguments.tiling[:] = plan
     arguments.batch, arguments.a_batch_stride, arguments.b_batch_stride = batch, a.stride(0), b.stride(0)
-    arguments.has_product = k > 0
+    arguments.depth, arguments.planes = k, planes
     arguments.cores = min(batch * plan.usedCoreNum, chip.vector_cores)
     arguments.band_rows = min(tiles_in_band * plan.baseM, plan.singleCoreM)
     arguments.alpha_per_column = alpha is not None and alpha.numel() > 1

@@ -7,15 +7,14 @@ import torch
 from ascend_emulation import mapped, mirror, sparse_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from matmul_cases import CASES, DTYPES, Case, assert_accurate
+from matmul_cases import DTYPES, Case, assert_accurate
 
 import ops
 from ops import tiling
-from ops._accuracy import reference, relative_rms_error
 from ops._ascend import product
 from ops._ascend.arguments import MatmulArguments
 from ops._cases import LAYOUTS
-from ops._fused_matmul import fused_matmul, with_preactivation
+from ops._fused_matmul import fused_matmul
 from ops._problem import ACTIVATIONS, Problem
 from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
 
@@ -28,18 +27,13 @@ def assert_runs(problem):
     assert_accurate(fused_matmul(*problem), problem)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_shared_cases(case, emulator):
-    assert_runs(case.build())
-    assert len(emulator.launches) == 1
-
-
 @pytest.mark.parametrize(
     "case",
     [
         REFERENCE,
         Case(3, 5, 65_536, HALF),
         Case(2, 3, 70_001, b_layout="row"),
+        Case(70, 50, 4100, a_layout="col", b_layout="row"),
         Case(2, 70_001, 3, torch.bfloat16, b_layout="row"),
         Case(70_001, 2, 3, HALF, a_layout="col"),
         Case(5, 1100, 9, HALF, a_batch=(50,), b_batch=(50,)),
@@ -95,17 +89,8 @@ def test_a_block_is_finished_in_bands(emulator, monkeypatch):
 def test_operands_are_not_copied(emulator, layout):
     problem = Case(20, 24, 28, HALF, layout, layout, alpha="single", a_batch=(2,)).build()
     assert_runs(problem)
-    assert emulator.launches[0]["addresses"][:4] == [tensor.data_ptr() for tensor in problem[:4]]
-
-
-def test_broadcast_and_vector_operands(npu):
-    ones = partial(torch.ones, device=npu)
-    a, b = torch.tensor([1.0, 2.0, 3.0], device=npu), -ones(1, 1).expand(3, 2)
-    bias, alpha = (2 * ones(1)).expand(2), (ones(1) / 2).expand(2)
-    assert ops.matmul_prelu(a.expand(4, 3), b, bias, alpha).tolist() == [[-2, -2]] * 4
-    assert ops.matmul_prelu(a, b.expand(5, 3, 2), bias, alpha[0]).tolist() == [[-2, -2]] * 5
-    assert ops.matmul(a, b, c=ones(1)).tolist() == [-5, -5]
-    assert ops.matmul(ones(0, 3), b).shape == (0, 2)
+    (launch,) = emulator.launches
+    assert launch["addresses"][:4] == [tensor.data_ptr() for tensor in problem[:4]]
 
 
 def test_private_formats_are_unpacked_before_strides_are_read(emulator):
@@ -123,31 +108,16 @@ def test_activations_over_their_range_and_special_values(activation, npu):
     assert_runs(problem)
 
 
-def test_prelu_is_a_select(npu):
-    z, alpha = torch.tensor(SPECIAL)[:, None], torch.tensor([0.0, -2.0, 3.0, torch.inf, torch.nan])
-    out = ops.matmul_prelu(z.to(npu), torch.ones(1, 5, device=npu), None, alpha.to(npu)).cpu()
-    expected = torch.where(z > 0, z, alpha * z)
-    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(out.nan_to_num().signbit(), expected.nan_to_num().signbit())
+@pytest.mark.parametrize("small", [0.24, 0.99 / 128, 0.99 / 2048])
+def test_small_terms_survive_a_large_one(small, npu):
+    # Sized so that four terms, a slice or a plane falls just short of half an ulp of the first.
+    a = torch.full((1, 16384), small * 2**-24).index_fill(1, torch.tensor(0), 1.0)
+    assert_runs(Problem(a.to(npu), torch.ones(16384, 1, device=npu)))
 
 
 def test_half_results_are_rounded_once(npu):
     a, b = torch.tensor([[2048, 1], [60000, 60000]], dtype=HALF, device=npu), -torch.ones(2, 1, dtype=HALF, device=npu)
     assert ops.matmul_prelu(a, b, None, 0.375).tolist() == [[-768.5], [-44992.0]]
-
-
-def test_float32_keeps_its_precision(npu):
-    problem = Case(16, 16, 4096, activation="none").build(npu)
-    assert relative_rms_error(fused_matmul(*problem), reference(problem)) < 5e-7
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_preactivation(dtype, npu):
-    problem = Case(33, 21, 17, dtype, transposed_out=True).build(npu)
-    out, z = with_preactivation(*problem)
-    assert_accurate(out, problem)
-    assert_accurate(z, problem._replace(activation="none", alpha=None))
-    assert out.stride() == z.stride() == (1, 33)
 
 
 def test_gradients(npu):
@@ -185,7 +155,7 @@ def test_output_offsets_past_32_bits(emulator):
     # Told that 2^24 cores share the batch, the two that are launched do only its first and last two matrices.
     cores, folder = 2**24, emulator.folder
     plan = tiling.generate(tiling.Problem(16, 16, 16, bias=False))
-    arguments = MatmulArguments(batch=cores + 2, cores=cores, a_pitch=16, b_pitch=16, has_product=1, band_rows=16)
+    arguments = MatmulArguments(batch=cores + 2, cores=cores, a_pitch=16, b_pitch=16, depth=16, planes=1, band_rows=16)
     arguments.scale, arguments.tiling[:] = 1, plan
     mirror(folder / "ones", torch.ones(16, 16, dtype=HALF), copy=True)
     out = sparse_file(folder / "out", arguments.batch * 512)

@@ -8,6 +8,7 @@
 // Strides and pitches count elements. The outputs are dense [batch, M, N].
 struct MatmulArguments {
   int64_t batch;
+  int64_t depth;  // K, which may be 0. The tiling's K is that of one slice
   int64_t a_batch_stride;
   int64_t b_batch_stride;
   int64_t c_batch_stride;
@@ -16,9 +17,9 @@ struct MatmulArguments {
   int32_t b_pitch;
   int32_t transpose_a;
   int32_t transpose_b;
-  int32_t has_product;  // 0 for K = 0, which Matmul cannot take; the tiling then says K = 1
-  int32_t cores;        // vector cores that share the batch's blocks
-  int32_t band_rows;    // rows of a block that one core's scratch area holds
+  int32_t planes;     // separate sums that the slices of K are dealt into
+  int32_t cores;      // vector cores that share the batch's blocks
+  int32_t band_rows;  // rows of a block that a plane of one core's scratch area holds
   int32_t activation;
   int32_t alpha_per_column;
   int32_t bias_dtype;

@@ -26,6 +26,10 @@ struct Band {
   int32_t rows, columns;
 };
 
+__aicore__ inline int64_t plane_size(const MatmulArguments& arguments, const TCubeTiling& tiling) {
+  return static_cast<int64_t>(arguments.band_rows) * tiling.singleCoreN;
+}
+
 class BandEpilogue {
  public:
   __aicore__ inline BandEpilogue(const MatmulTensors& tensors, const MatmulArguments& arguments,
@@ -44,7 +48,7 @@ class BandEpilogue {
     }
   }
 
-  // The band's float32 sums start at element `sums` of the scratch area, singleCoreN apart.
+  // The band's planes of float32 sums start at element `sums` of the scratch area. Their rows are singleCoreN apart.
   __aicore__ inline void finish(const Band& band, int64_t sums) {
     for (int64_t left = 0; left < band.columns; left += kStripColumns) {
       const int64_t column = band.column + left;
@@ -73,10 +77,10 @@ class BandEpilogue {
   __aicore__ inline void finish_chunk(const Chunk& chunk, int64_t sums, int64_t batch, int64_t row, int64_t column) {
     const Lanes lanes = core_.lanes(chunk);
     const Floats z = core_.values(), spare = core_.spare();
-    if (arguments_.has_product) {
-      core_.load(z, Place{tensors_.scratch, DType::kFloat32, sums, tiling_.singleCoreN}, chunk);
-    } else {
-      lanes.fill(z, 0.0f);
+    if (arguments_.planes == 0) lanes.fill(z, 0.0f);
+    for (int32_t plane = 0; plane < arguments_.planes; ++plane, sums += plane_size(arguments_, tiling_)) {
+      core_.load(plane == 0 ? z : spare, Place{tensors_.scratch, DType::kFloat32, sums, tiling_.singleCoreN}, chunk);
+      if (plane > 0) lanes.add(z, z, spare);
     }
     if (arguments_.scale != 1.0f) lanes.multiply(z, z, arguments_.scale);
     if (adds_bias()) with_each_row<false>(z, z, bias_.Get<float>(), chunk);

@@ -3,6 +3,8 @@
 //
 // On these chips a cube's result reaches a vector core through global memory either way. Taking whole bands from there,
 // rather than base tiles through Iterate, works for any N and any order of tiles.
+//
+// The cube rounds as it accumulates, so K goes to it in slices, which keeps every chain of roundings short.
 #pragma once
 
 #include "epilogue.h"
@@ -32,7 +34,7 @@ class CubeProduct {
     cube.SetOrgShape(kTransposeA ? arguments.a_pitch : tiling.M, kTransposeB ? tiling.N : arguments.b_pitch,
                      kTransposeA ? tiling.Ka : arguments.a_pitch, kTransposeB ? arguments.b_pitch : tiling.Kb,
                      tiling.singleCoreN);
-    const int64_t sums = core * arguments.band_rows * tiling.singleCoreN;
+    const int64_t sums = core * arguments.planes * plane_size(arguments, tiling);
     const int64_t across = ceil_div(tiling.N, tiling.singleCoreN);
     for (int64_t item = core; item < arguments.batch * tiling.usedCoreNum; item += arguments.cores) {
       const int64_t block = item % tiling.usedCoreNum;
@@ -42,7 +44,7 @@ class CubeProduct {
       for (const int64_t end = smaller<int64_t>(band.row + tiling.singleCoreM, tiling.M); band.row < end;
            band.row += band.rows) {
         band.rows = static_cast<int32_t>(smaller<int64_t>(end - band.row, arguments.band_rows));
-        if (arguments.has_product) multiply(cube, tensors, arguments, tiling, band, sums);
+        multiply(cube, tensors, arguments, tiling, band, sums);
         epilogue.finish(band, sums);
         AscendC::PipeBarrier<PIPE_ALL>();  // the sums must have been read before the cube overwrites them
       }
@@ -50,6 +52,7 @@ class CubeProduct {
   }
 
  private:
+  static constexpr uint8_t kOverwrite = 0, kAtomicAdd = 1;
   using Cube = AscendC::Matmul<InGlobalMemory<T, kTransposeA>, InGlobalMemory<T, kTransposeB>, InGlobalMemory<float>,
                                InGlobalMemory<float>, kCubeConfig>;
 
@@ -57,12 +60,21 @@ class CubeProduct {
                                          const TCubeTiling& tiling, const Band& band, int64_t sums) {
     const int64_t a = band.batch * arguments.a_batch_stride + band.row * (kTransposeA ? 1 : arguments.a_pitch);
     const int64_t b = band.batch * arguments.b_batch_stride + band.column * (kTransposeB ? arguments.b_pitch : 1);
-    cube.SetTensorA(global_tensor<T>(tensors.a, a), kTransposeA);
-    cube.SetTensorB(global_tensor<T>(tensors.b, b), kTransposeB);
-    if (tiling.isBias) cube.SetBias(global_tensor<float>(tensors.bias, band.column));
-    cube.SetTail(band.rows, band.columns, tiling.singleCoreK);
-    cube.IterateAll(global_tensor<float>(tensors.scratch, sums));
-    cube.End();
+    for (int64_t slice = 0, k = 0; k < arguments.depth; ++slice, k += tiling.singleCoreK) {
+      cube.SetTensorA(global_tensor<T>(tensors.a, a + k * (kTransposeA ? arguments.a_pitch : 1)), kTransposeA);
+      cube.SetTensorB(global_tensor<T>(tensors.b, b + k * (kTransposeB ? 1 : arguments.b_pitch)), kTransposeB);
+      if (tiling.isBias && slice == 0) {
+        cube.SetBias(global_tensor<float>(tensors.bias, band.column));
+      } else {
+        cube.DisableBias();
+      }
+      cube.SetTail(band.rows, band.columns,
+                   static_cast<int32_t>(smaller<int64_t>(arguments.depth - k, tiling.singleCoreK)));
+      // Only this core adds to its planes, one slice after another, so the atomic add gives the same bits every time.
+      const int64_t plane = sums + slice % arguments.planes * plane_size(arguments, tiling);
+      cube.IterateAll(global_tensor<float>(tensors.scratch, plane), slice < arguments.planes ? kOverwrite : kAtomicAdd);
+      cube.End();
+    }
   }
 };
 

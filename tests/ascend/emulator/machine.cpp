@@ -127,18 +127,20 @@ void require_no_shared_writes() {
 }
 
 // Its operands are the emulator's own packed copies; the reads of global memory that made them were checked.
-[[gnu::no_sanitize("address", "undefined"), gnu::optimize("O3")]] void multiply_tile(float* sums, const float* a,
-                                                                                     const float* b, int64_t rows,
-                                                                                     int64_t columns, int64_t depth) {
+[[gnu::no_sanitize("address", "undefined"), gnu::optimize("O3")]]
+void multiply_tile(float* sums, const float* a, const float* b, int64_t rows, int64_t columns, int64_t depth,
+                   int64_t step) {
   std::vector<double> storage(columns);
   double* line = storage.data();
   for (int64_t row = 0; row < rows; ++row, sums += columns) {
-    for (int64_t column = 0; column < columns; ++column) line[column] = sums[column];
-    for (int64_t k = 0; k < depth; ++k) {
-      const double factor = a[row * depth + k];
-      for (int64_t column = 0; column < columns; ++column) line[column] += factor * b[k * columns + column];
+    for (int64_t first = 0; first < depth; first += step) {
+      for (int64_t column = 0; column < columns; ++column) line[column] = sums[column];
+      for (int64_t k = first; k < first + step && k < depth; ++k) {
+        const double factor = a[row * depth + k];
+        for (int64_t column = 0; column < columns; ++column) line[column] += factor * b[k * columns + column];
+      }
+      for (int64_t column = 0; column < columns; ++column) sums[column] = static_cast<float>(line[column]);
     }
-    for (int64_t column = 0; column < columns; ++column) sums[column] = static_cast<float>(line[column]);
   }
 }
 

@@ -95,8 +95,9 @@ extern std::unique_ptr<Core> core;
 
 void require_no_shared_writes();
 
-// sums[rows, columns] += a[rows, depth] @ b[depth, columns], summed exactly and rounded once, as we take one cube
-// instruction to do. The vendor does not document the order.
-void multiply_tile(float* sums, const float* a, const float* b, int64_t rows, int64_t columns, int64_t depth);
+// sums[rows, columns] += a[rows, depth] @ b[depth, columns]. The cube's order of summation is not documented; we take
+// it to round to float32 after the `step` products that it handles in a cycle.
+void multiply_tile(float* sums, const float* a, const float* b, int64_t rows, int64_t columns, int64_t depth,
+                   int64_t step);
 
 }  // namespace emulator

@@ -65,7 +65,7 @@ struct Operand {
 
 struct Product {
   int64_t m, n, k, a_pitch, b_pitch, c_pitch;
-  bool long_rows;
+  bool long_rows, adds_to_c;
   const float* bias;
   float* c;
 };
@@ -86,12 +86,13 @@ void multiply(const TCubeTiling& t, const Product& p, const Operand<T>& a, const
         const int64_t depth = std::min<int64_t>(t.baseK, p.k - k);
         a.load(l0a.data(), p.a_pitch, p.long_rows, top, k, rows, depth);
         b.load(l0b.data(), p.b_pitch, p.long_rows, k, left, depth, columns);
-        multiply_tile(l0c.data(), l0a.data(), l0b.data(), rows, columns, depth);
+        multiply_tile(l0c.data(), l0a.data(), l0b.data(), rows, columns, depth, sizeof(T) == 4 ? 4 : 16);
       }
       for (int64_t row = 0; row < rows; ++row) {
         float* to = p.c + (top + row) * p.c_pitch + left;
         core->write_global(to, columns * sizeof(float));
-        std::memcpy(to, &l0c[row * columns], columns * sizeof(float));
+        const float* from = &l0c[row * columns];
+        for (int64_t i = 0; i < columns; ++i) to[i] = p.adds_to_c ? to[i] + from[i] : from[i];
       }
     }
   }
@@ -145,17 +146,25 @@ class Matmul {
   void SetBias(const GlobalTensor<float>& bias) {
     emulator::require(tiling_.isBias == 1, "SetBias needs isBias");
     product_.bias = bias.emulated_data;
+    bias_is_stated_ = true;
   }
 
-  void IterateAll(const GlobalTensor<float>& c) {
+  void DisableBias() {
+    product_.bias = nullptr;
+    bias_is_stated_ = true;
+  }
+
+  void IterateAll(const GlobalTensor<float>& c, uint8_t enAtomic = 0) {
+    emulator::require(enAtomic <= 1, "only the atomic add is emulated");
     emulator::require(a_.data && b_.data, "IterateAll needs both tensors set anew");
-    emulator::require(!tiling_.isBias || product_.bias, "isBias needs SetBias");
+    emulator::require(!tiling_.isBias || bias_is_stated_, "isBias needs SetBias or DisableBias");
     emulator::require(!running_, "End must follow each IterateAll");
     product_.c = c.emulated_data;
+    product_.adds_to_c = enAtomic;
     product_.long_rows = kConfig.intrinsicsCheck;
     emulator::multiply(tiling_, product_, a_, b_);
     a_ = b_ = {};
-    product_.bias = nullptr;
+    bias_is_stated_ = false;
     running_ = true;
   }
 
@@ -173,7 +182,7 @@ class Matmul {
   TCubeTiling tiling_{};
   emulator::Product product_{};
   emulator::Operand<T> a_, b_;
-  bool running_ = false;
+  bool running_ = false, bias_is_stated_ = false;
 };
 
 }  // namespace AscendC

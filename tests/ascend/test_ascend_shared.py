@@ -1,0 +1,25 @@
+"""The matmul tests that every device runs, collected again here to run in emulation."""
+
+import inspect
+
+import pytest
+import test_matmul
+import test_matmul_values
+import torch
+
+globals().update(
+    (name, test)
+    for module in (test_matmul, test_matmul_values)
+    for name, test in vars(module).items()
+    if name.startswith("test_") and {"device", "any_device"} & set(inspect.signature(test).parameters)
+)
+
+
+@pytest.fixture
+def device(emulator):
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def any_device(device):
+    return device
