@@ -44,11 +44,12 @@ class BuildBackends(build_ext):
             try:
                 record[name] = self._build(name, package)
             except (MissingToolchain, subprocess.CalledProcessError) as error:
-                by_hand = self.inplace and not self.editable_mode
-                if name in (requested_backends() or []) or (by_hand and not isinstance(error, MissingToolchain)):
+                is_missing, by_hand = isinstance(error, MissingToolchain), self.inplace and not self.editable_mode
+                problem = str(error) if is_missing else "compiling it failed; `pip install -v` shows why"
+                if name in (requested_backends() or []) or (by_hand and not is_missing):
                     raise CompileError(f"the {name} backend was not built: {error}") from error
-                record[name] = {"problem": str(error)}
-                print(f"fusedops: the {name} backend is not built: {error}")
+                record[name] = {"problem": problem}
+                print(f"fusedops: the {name} backend is not built: {problem}")
                 if not by_hand:
                     (package / f"libfusedops_{name}.so").unlink(missing_ok=True)
         (package / "_build.json").write_text(json.dumps(record, indent=2))

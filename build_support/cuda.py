@@ -29,7 +29,7 @@ def architectures(listed: str) -> list[int]:
     for entry in entries:
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
         if not match:
-            raise ValueError(f"TORCH_CUDA_ARCH_LIST: expected entries such as 8.0 or 9.0+PTX, got {entry!r}")
+            raise MissingToolchain(f"TORCH_CUDA_ARCH_LIST: expected entries such as 8.0 or 9.0+PTX, got {entry!r}")
         found.add(int(match[1] + match[2]))
     supported = sorted(capability for capability in found if capability >= OLDEST)
     if not supported:
@@ -55,10 +55,11 @@ def build(nvcc: Path, job: Job) -> list[Path]:
     driver: Command = [nvcc, "-ccbin", host_compiler()[-1]]
     flags = ["-O3", "-std=c++17", "--expt-relaxed-constexpr", *(f"-Xcompiler={flag}" for flag in HOST_FLAGS[2:])]
     portable = [f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets]
-    portable.append(f"-gencode=arch=compute_{targets[-1]},code=compute_{targets[-1]}")
+    # The oldest target's PTX serves every card that has no code here, those between two targets too.
+    portable.append(f"-gencode=arch=compute_{targets[0]},code=compute_{targets[0]}")
 
     folder = ROOT / "backends/cuda"
-    objects = job.compile_binding(*defines)
+    objects = job.compile_binding(*defines, f"-DFUSEDOPS_OLDEST_CAPABILITY={targets[0]}")
     for source in sorted([*folder.rglob("*.cu"), *folder.rglob("*.cpp"), *ROOT.glob("backends/common/*.cu")]):
         hopper_only = HOPPER_ONLY.intersection(source.relative_to(ROOT).parts)
         if not hopper_only or HOPPER in targets:

@@ -70,8 +70,6 @@ class Job:
         line = shlex.join(map(str, command)).replace("$", "$$")
         self._steps.append(f"build {_escape(target)}: run {' '.join(map(_escape, inputs))}\n  line = {line}")
 
-    _add = add
-
 
 def _escape(path: Path) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")

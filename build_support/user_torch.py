@@ -26,17 +26,17 @@ class Torch:
 
 
 def find_torch() -> Torch:
-    for root in filter(None, map(_torch_folder, _interpreters())):
-        version = runpy.run_path(str(root / "version.py"))["__version__"]
-        if tuple(map(int, version.split(".")[:2])) >= OLDEST:
-            return Torch(root, version)
-    raise MissingToolchain(f"the headers of {REQUIREMENT} were not found")
-
-
-def _interpreters() -> list[str | None]:
-    """None stands for this process. pip isolates a build by variables; uv and build make a new environment."""
+    """pip isolates a build by variables, which a fresh interpreter ignores; uv and build make a new environment."""
     active = [f"{os.environ[name]}/bin/python" for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if name in os.environ]
-    return [None, sys.executable, *filter(None, map(shutil.which, [*active, "python3"]))]
+    own = [None, sys.executable]  # None stands for this process
+    for interpreter in [*own, *filter(None, map(shutil.which, [*active, "python3"]))]:
+        if root := _torch_folder(interpreter):
+            version = runpy.run_path(str(root / "version.py"))["__version__"]
+            if tuple(map(int, version.split(".")[:2])) >= OLDEST:
+                return Torch(root, version)
+            if interpreter in own:  # pip would go on to replace it, perhaps with a build for other hardware
+                sys.exit(f"fusedops needs {REQUIREMENT}, and this environment has {version}; upgrade torch first")
+    raise MissingToolchain(f"the headers of {REQUIREMENT} were not found")
 
 
 def _torch_folder(interpreter: str | None) -> Path | None:

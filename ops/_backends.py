@@ -33,7 +33,7 @@ def find_installed(file_name: str) -> Path | None:
 
 
 class Backend:
-    """A library with the shared stable-ABI binding: CUDA or ROCm."""
+    """A native library, and the private ops that its binding registers."""
 
     namespace = "fusedops_native"
 
@@ -76,16 +76,10 @@ class Backend:
         if self.device_count() == 0:
             cure = "update the driver, or rebuild with a toolkit that it supports"
             raise Unavailable(f"the {self.name} backend finds no device that it can use; {cure}")
-        if self is BACKENDS["cuda"] and torch.cuda.get_device_capability(device) < (8, 0):
-            raise Unavailable(f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0")
 
     def serves_every_device(self) -> bool:
         """Whether a call may go to the binding without a look at which device it is for."""
-        if self is not BACKENDS["cuda"]:
-            return True
-        cards = range(torch.cuda.device_count())
-        has_own_plans = len(cards) > 1 and os.environ.get("FUSEDOPS_TUNING_FILE")
-        return not has_own_plans and all(torch.cuda.get_device_capability(card) >= (8, 0) for card in cards)
+        return True
 
     def function(self, name: str, *, guarded: bool = False) -> Callable[..., Any]:
         """The private op of that name. A guarded one returns None wherever the public op has to run instead."""
@@ -93,6 +87,42 @@ class Backend:
 
     def is_capturing(self) -> bool:
         return self.device_type != "cpu" and torch.get_device_module(self.device_type).is_current_stream_capturing()
+
+
+class GpuBackend(Backend):
+    def serves_every_device(self) -> bool:
+        """This also makes every card ready, since their calls will not come this way."""
+        try:
+            for index in range(torch.cuda.device_count()):
+                self.require(torch.device("cuda", index))
+        except (Unavailable, ValueError):
+            return False
+        return True
+
+
+class CudaBackend(GpuBackend):
+    def require(self, device: torch.device) -> None:
+        super().require(device)
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            raise Unavailable(f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0")
+        if major * 10 + minor < (oldest := self.library.fusedops_oldest_capability()):
+            raise Unavailable(
+                f"the cuda backend was built for compute capability {oldest / 10} and newer; with "
+                f"TORCH_CUDA_ARCH_LIST={major}.{minor}, {REBUILD.format(name=self.name)}"
+            )
+        load_tuning_file(device)
+
+
+class RocmBackend(GpuBackend):
+    def require(self, device: torch.device) -> None:
+        super().require(device)
+        self.library.fusedops_architectures.restype = ctypes.c_char_p
+        built = self.library.fusedops_architectures().decode()
+        card = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+        if card not in built.split():
+            cure = REBUILD.format(name=self.name)
+            raise Unavailable(f"the rocm backend was built for {built}; with PYTORCH_ROCM_ARCH={card}, {cure}")
 
 
 class AscendBackend(Backend):
@@ -119,8 +149,8 @@ class AscendBackend(Backend):
 
 
 BACKENDS = {
-    "cuda": Backend("cuda", "cuda", checks_itself=False),
-    "rocm": Backend("rocm", "cuda", checks_itself=True),
+    "cuda": CudaBackend("cuda", "cuda", checks_itself=False),
+    "rocm": RocmBackend("rocm", "cuda", checks_itself=True),
     "ascend": AscendBackend("ascend", "npu", checks_itself=True),
 }
 
@@ -208,8 +238,6 @@ class Kernel:
             raise Unavailable(f"the {backend.name} backend has no kernel for it")
         with _first_use:
             backend.require(device)
-            if backend is BACKENDS["cuda"]:
-                load_tuning_file(device)
             function = backend.function(self.name)
             if backend.checks_itself and self.trial:
                 if self._on_trial or backend.is_capturing():

@@ -101,7 +101,8 @@ def _summed_product(left: Tensor, right: Tensor, shape: torch.Size, transposed: 
 def _joins_cheaply(x: Tensor, y: Tensor) -> bool:
     """Whether stacking the batches of x and y by rows is free, or at least cheaper than a product for each batch."""
     rows, k, n = x.shape[-2], x.shape[-1], y.shape[-1]
-    return not (is_transposed(x) or is_transposed(y)) or rows * (k + n) < k * n
+    is_free = not (is_transposed(x) or is_transposed(y)) or all(size == 1 for size in x.shape[:-2])
+    return is_free or rows * (k + n) < k * n
 
 
 def jvp(ctx: Any, *tangents: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._fused_matmul import fused_matmul
-from ._problem import check_tensor
+from ._problem import TENSOR_TYPES, check_tensor
 from ._registry import define_composite, is_plain_eager
 from ._shortcut import shortcut
 
@@ -29,7 +29,7 @@ def matmul_prelu(
     if out is not None:
         return out
     _check_types("matmul_prelu", a, b, bias, out_dtype)
-    if not isinstance(alpha, Tensor | torch.fx.Proxy):
+    if not isinstance(alpha, TENSOR_TYPES):
         alpha = _number("matmul_prelu", "alpha", alpha, "a number or a tensor")
     run = _matmul_prelu if is_plain_eager(a, b, bias, alpha) else torch.ops.fusedops.matmul_prelu
     return run(a, b, bias, alpha, out_dtype=out_dtype)

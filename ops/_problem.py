@@ -10,6 +10,7 @@ from torch import Tensor
 ACTIVATIONS = {name: code for code, name in enumerate(["none", "prelu", "relu", "gelu", "silu", "tanh", "sigmoid"])}
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+TENSOR_TYPES = (Tensor, torch.fx.Proxy)
 
 
 class Problem(NamedTuple):
@@ -37,7 +38,7 @@ SCHEMA = (
 
 
 def check_tensor(op: str, name: str, value: object, *, optional: bool = False) -> None:
-    if not isinstance(value, Tensor | torch.fx.Proxy) and not (optional and value is None):
+    if not isinstance(value, TENSOR_TYPES) and not (optional and value is None):
         raise TypeError(f"{op}: {name} must be a tensor{' or None' if optional else ''}, got {type(value).__name__}")
 
 

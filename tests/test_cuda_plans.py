@@ -5,7 +5,7 @@ FUSEDOPS_STRESS_CASES raises the number of random problems, and FUSEDOPS_STRESS_
 
 import os
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cuda
 
 KERNELS = planner.kernel_names() if BACKENDS["cuda"].path and torch.cuda.is_available() else ["none"]
 POISON = 0xFF  # as a float of any width, NaN
-SMALL_BLOCK = 1 << 20  # the allocator packs blocks up to this size side by side
+SMALL_BLOCK = 1 << 19  # the allocator packs at least three blocks of this size side by side
 
 # Between them these reach every option: swapped sides, multicast, split K, slices, swizzles and several waves.
 CASES = [
@@ -55,7 +55,8 @@ def poisoned_memory(size):
     """The next output and scratch start as NaN, and a small output lies between guard bands."""
     for length in (4 << 20, SMALL_BLOCK, size):
         torch.full((length,), POISON, dtype=torch.uint8, device="cuda")
-    with guarded_slot(size if size <= SMALL_BLOCK else 512):
+    has_blocks = size <= SMALL_BLOCK and torch.cuda.memory_reserved() > 0  # not if the allocator's cache is off
+    with guarded_slot(size) if has_blocks else nullcontext():
         yield
 
 

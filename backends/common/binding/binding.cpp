@@ -13,6 +13,11 @@
 #define FUSEDOPS_DISPATCH_KEY "CUDA"  // ROCm builds of torch use it too
 #endif
 
+#ifdef FUSEDOPS_OLDEST_CAPABILITY
+// CUDA cards older than this (80 is 8.0) have neither code nor PTX in the library.
+FUSEDOPS_EXPORT int32_t fusedops_oldest_capability() { return FUSEDOPS_OLDEST_CAPABILITY; }
+#endif
+
 namespace fusedops::binding {
 namespace {
 
