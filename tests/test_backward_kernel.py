@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matmul_cases import DTYPES
-from wavefront_model import KERNEL_DEVICES, on_device
+from wavefront_model import KERNEL_DEVICES, on_device, running_on
 
 from ops._accuracy import assert_within
 from ops._cases import LAYOUTS, lay_out
@@ -19,8 +19,21 @@ def kernel_device(request):
         yield device
 
 
-def check(device, shape, dtype, layout, *, grad_layout=None, activation="prelu", slopes=None, wanted=(1, 1, 1)):
+def check(
+    device,
+    shape,
+    dtype,
+    layout,
+    *,
+    grad_layout=None,
+    activation="prelu",
+    slopes=None,
+    wanted=(1, 1, 1),
+    spaced_batches=False,
+):
     saved = lay_out(torch.randn(shape).to(device, dtype), layout)
+    if spaced_batches:
+        saved = saved.repeat_interleave(2, 0)[::2]
     grad = torch.randn(shape).to(device, dtype)
     if isinstance(grad_layout, tuple):  # the axes along which it is constant
         grad = grad.mean(grad_layout, keepdim=True).expand(shape)
@@ -68,10 +81,24 @@ def test_each_activation(kernel_device, shape, activation, dtype):
         ((3, 3001, 5), "col"),
         ((200, 49, 6), "col"),
         ((50, 8, 300), "col"),
+        ((40, 301, 3), "col"),
     ],
 )
 def test_each_way_of_dividing_the_work(kernel_device, shape, layout, slopes):
     check(kernel_device, shape, torch.bfloat16, layout, slopes=slopes)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 16), (900, 3, 16), (3, 900, 16), (70, 70, 13)])
+def test_batches_that_do_not_merge(kernel_device, shape):
+    check(kernel_device, shape, torch.float16, "row", spaced_batches=True)
+
+
+@pytest.mark.parametrize("slopes", [None, 1])
+@pytest.mark.parametrize(("shape", "layout"), [((128, 80), "row"), ((32, 10), "row"), ((4, 100, 16), "col")])
+def test_small_problems_take_one_launch_on_the_model(shape, layout, slopes):
+    with running_on("gfx942") as model:
+        check("cpu", shape, torch.float32, layout, slopes=slopes)
+    assert model.launches == 2  # `check` calls twice
 
 
 @settings(max_examples=150)

@@ -7,17 +7,10 @@
 #include "launch.cuh"
 #include "pack.cuh"
 
-#ifndef EW_THREADS
-#define EW_THREADS 256
-#define EW_ALIGNED 2
-#define EW_RAGGED 2
-#define EW_SCALAR 8
-#endif
-
 namespace fusedops {
 namespace {
 
-constexpr int kThreads = EW_THREADS;
+constexpr int kThreads = 128;
 
 // How the inputs are read.
 enum class Reading {
@@ -26,11 +19,11 @@ enum class Reading {
   kStrided,  // no packs: neighbouring threads take neighbouring elements
 };
 
-// Packs that a thread has in flight.
+// Packs that a thread has in flight. A ragged pack is several loads already.
 template <Reading kReading>
-constexpr int kDepth = kReading == Reading::kAligned  ? EW_ALIGNED
-                       : kReading == Reading::kRagged ? EW_RAGGED
-                                                      : EW_SCALAR;
+constexpr int kDepth = kReading == Reading::kAligned  ? 2
+                       : kReading == Reading::kRagged ? 1
+                                                      : 4;
 
 struct Input {
   const void* data;
@@ -179,9 +172,6 @@ Reading choose_reading(const Arguments& arguments, int width) {
     aligned &= is_aligned(arguments.inputs[i].data, width * size_of(arguments.inputs[i].dtype));
     for (int d = 1; d < layout.rank; ++d) aligned &= layout.axes[d].strides[i] % width == 0;
   }
-#ifdef EW_NO_RAGGED
-  if (!aligned) return Reading::kStrided;
-#endif
   return aligned ? Reading::kAligned : Reading::kRagged;
 }
 
