@@ -30,6 +30,14 @@ def activate(z: Tensor, activation: str, alpha: Tensor | None = None, slope: flo
     return z if activation == "none" else getattr(F, activation)(z)
 
 
+def _activate_in_place(z: Tensor, activation: str, slope: float) -> Tensor:
+    if activation == "prelu":
+        return F.leaky_relu_(z, slope)
+    if activation == "gelu":
+        return z.mul_((z * -math.sqrt(0.5)).erfc_().mul_(0.5))
+    return z if activation == "none" else getattr(torch.ops.aten, f"{activation}_")(z)
+
+
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias, in float32 or better."""
     if a.dim() != 2 and b.dim() == 2:
@@ -90,6 +98,8 @@ def fused_matmul(problem: Problem, keep_preactivation: bool) -> tuple[Tensor, Te
         return empty_result(values, values.shape, dtype, problem.transposed_out).copy_(values)
 
     z = preactivation(problem)
+    if not (keep_preactivation or z.requires_grad) and problem.alpha is None:
+        return finish(_activate_in_place(z, problem.activation, problem.slope)), None
     out = finish(activate(z, problem.activation, problem.alpha, problem.slope))
     return out, finish(z) if keep_preactivation else None
 

@@ -12,7 +12,7 @@ from ._accuracy import assert_within
 from ._backends import SERVING, Kernel
 from ._cases import Case
 from ._problem import ACTIVATIONS, empty_result
-from ._registry import define, needs_autograd
+from ._registry import define, is_transformed, needs_autograd
 
 Gradients = tuple[Any, Any, Any]  # dz, dbias and dalpha: each a tensor, or None if it was not wanted
 
@@ -40,21 +40,13 @@ def epilogue_gradients(
     """A dtype of None says that the gradient is not wanted. grad_z, and no grad, come only in second derivatives."""
     wants_alpha = wants_alpha and activation == "prelu" and grad is not None
     arguments = (grad, saved, alpha, activation, slope, transposed, dz_dtype, bias_dtype, wants_alpha)
-    if grad_z is not None or type(grad) not in _KERNEL_TYPES or is_differentiated(grad, saved, alpha):
+    is_differentiated = grad_z is not None or needs_autograd(grad, saved, alpha) or is_transformed()
+    if is_differentiated or type(grad) not in _KERNEL_TYPES:
         return _by_definition(*arguments, grad_z)
     if saved is None and dz_dtype in (None, grad.dtype) and (grad.stride(-1) == 1 or is_transposed(grad)):
         dbias = bias_dtype and _operator(grad, None, None, activation, slope, transposed, None, bias_dtype, False)[1]
         return dz_dtype and grad, dbias, None  # with no activation, dz is grad itself
     return _operator(*arguments)
-
-
-def is_differentiated(grad: Tensor, *saved: Tensor | None) -> bool:
-    """Whether the backward pass is itself being differentiated or batched."""
-    return (
-        needs_autograd(grad, *saved)
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._functorch.is_legacy_batchedtensor(grad)
-    )
 
 
 def _by_definition(*arguments: Any) -> Gradients:
@@ -76,7 +68,8 @@ def _fake(*arguments: Any) -> Gradients:
 
 
 def _trial(device: torch.device) -> None:
-    z, grad, _, alpha = Case(72, 72, 72, torch.bfloat16, b_layout="row").build()[:4]
+    z, grad = Case(72, 72, 72, torch.bfloat16, b_layout="row").build()[:2]
+    alpha = grad[0] * 8
     options = ("prelu", 0.0, False, torch.bfloat16, torch.float32, True)
     found = _compute(grad.to(device), z.to(device), alpha.to(device), *options)
     expected = _by_definition(grad.double(), z.double(), alpha.double(), *options[:3], *[torch.float64] * 2, True, None)

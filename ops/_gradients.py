@@ -9,10 +9,10 @@ from torch.autograd import forward_ad
 from . import _definition, _fused_matmul, _tf32
 from ._backends import Kernel
 from ._definition import stacked_rows
-from ._epilogue_backward import DTYPE_CODES, epilogue_gradients, is_differentiated, is_transposed
+from ._epilogue_backward import DTYPE_CODES, epilogue_gradients, is_transposed
 from ._epilogue_backward import KERNEL as EPILOGUE_KERNEL
 from ._problem import ACTIVATIONS
-from ._registry import is_plain_eager
+from ._registry import is_plain_eager, needs_autograd
 
 _WHOLE_PASS = Kernel("matmul_backward", backends=EPILOGUE_KERNEL.backends, trial=EPILOGUE_KERNEL.trial)
 _NO_OPTION_GRADIENTS = (None,) * 8
@@ -48,7 +48,7 @@ def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tup
         and (wants[0] or wants[1])
         and not (grad_z is not None or c_description or transposed_out)
         and is_plain_eager(grad, a, b, alpha, saved)
-        and not is_differentiated(grad, a, b, alpha, saved)
+        and not needs_autograd(grad, a, b, alpha, saved)
     ):
         allow_tf32 = dtype is torch.float32 and _tf32.allowed(tf32_switch)
         options = (slope, scale, DTYPE_CODES[bias_dtype], wants[3], a_transposed, b_transposed, allow_tf32)

@@ -60,7 +60,7 @@ def matmul(
     activation is "relu", "gelu", "silu", "tanh", "sigmoid" or None. c broadcasts to the result's shape.
     """
     _check_activation(activation)
-    is_usual = c is None and type(scale) is float and scale == 1.0
+    is_usual = c is None and type(scale) is type(beta) is float and scale == 1.0
     if is_usual and (out := shortcut("matmul", a, b, bias, None, activation or "none", out_dtype)) is not None:
         return out
     _check_types("matmul", a, b, bias, out_dtype)

@@ -40,13 +40,13 @@ SCHEMA = (
 def check_tensor(op: str, name: str, value: object, *, optional: bool = False) -> None:
     if not isinstance(value, TENSOR_TYPES) and not (optional and value is None):
         raise TypeError(f"{op}: {name} must be a tensor{' or None' if optional else ''}, got {type(value).__name__}")
+    if isinstance(value, Tensor) and value.is_nested:
+        raise TypeError(f"{op}: {name} must be a dense tensor, got a nested one")
 
 
 def check_operand(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(
-            f"{op}: {name} must be a dense tensor, got {'a nested one' if tensor.is_nested else tensor.layout}"
-        )
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{op}: {name} must be a dense tensor, got {tensor.layout}")
     if tensor.dtype not in dtypes:
         expected = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
         raise TypeError(f"{op}: {name} must have dtype {expected}, got {tensor.dtype}")
@@ -100,9 +100,8 @@ def _product_shape(op: str, a: Tensor, b: Tensor) -> tuple[int, ...]:
     try:
         return (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1])
     except (RuntimeError, ValueError):
-        raise ValueError(
-            f"{op}: b must have batch axes that broadcast with those of a, {list(a.shape[:-2])}, got {list(b.shape[:-2])}"
-        ) from None
+        expected, got = list(a.shape[:-2]), list(b.shape[:-2])
+        raise ValueError(f"{op}: b must have batch axes that broadcast with a's {expected}, got {got}") from None
 
 
 def empty_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None, transposed: bool) -> Tensor:

@@ -13,6 +13,7 @@ LIBRARY = torch.library.Library("fusedops", "FRAGMENT")
 
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1")
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype])
+_OLD_VMAP = _C._parse_dispatch_key("VmapMode")
 
 Function = Callable[..., Any]
 
@@ -32,8 +33,15 @@ def is_plain_eager(*arguments: Any) -> bool:
         and _PLAIN_TYPES.issuperset(map(type, arguments))
         and not _C._len_torch_dispatch_stack()
         and not _C._is_torch_function_mode_enabled()
-        and not _C._are_functorch_transforms_active()
         and not _C._is_tracing()
+        and not is_transformed()
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func is at work, or the older vmap behind torch.autograd's `vectorize` and `is_grads_batched`."""
+    return _C._are_functorch_transforms_active() or (
+        not is_dynamo_compiling() and _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
     )
 
 

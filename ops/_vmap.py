@@ -13,7 +13,8 @@ from ._problem import Problem, check
 def mapped_call(run: Callable[..., Any], keeps_z: bool, size: int, axes: Any, problem: Problem) -> tuple[Any, Any]:
     """`run` is fused_matmul; `axes` has each argument's mapped axis. Returns what register_vmap expects."""
     mapped = [axis is not None for axis in axes[:5]]
-    tensors: Any = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(problem[:5], axes, strict=False)]
+    tensors: Any = problem[:5]
+    tensors = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=False)]
     samples = [x.new_empty(()).expand(x.shape[1:]) if flag else x for x, flag in zip(tensors, mapped, strict=True)]
     rank = len(check(Problem._make([*samples, *problem[5:]])))
 

@@ -168,6 +168,10 @@ TRANSFORMS = {
         torch.func.grad(lambda *x: f(*x).sum(), (1, 2, 3)), (0, None, None, None)
     ),
     "vjp": lambda f: lambda *x: torch.func.vjp(f, *x)[1](x[0].new_ones(3, 5)),
+    "vectorize": lambda f: lambda *x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    "vectorize forward": lambda f: (
+        lambda *x: torch.autograd.functional.jacobian(f, x, False, False, True, "forward-mode")
+    ),
     "functionalize": torch.func.functionalize,
 }
 

@@ -12,6 +12,7 @@ MISTAKES = [
     ("a", lambda a: a.long(), TypeError, "a must have dtype torch.float16 or .*, got torch.int64"),
     ("a", lambda a: a[0, 0], ValueError, r"a must have shape \[..., K\], got \[\]"),
     ("a", lambda a: a.cpu().to_sparse(), TypeError, "a must be a dense tensor, got torch.sparse_coo"),
+    ("a", lambda a: torch.nested.nested_tensor([a], layout=torch.jagged), TypeError, "a must be a dense tensor"),
     ("b", lambda b: None, TypeError, "b must be a tensor, got NoneType"),
     ("b", lambda b: b[1:], ValueError, r"b must have shape \[..., 8, N\] to match a of shape \[4, 8\], got \[7, 3\]"),
     ("b", lambda b: b[:, 0], ValueError, r"b must have shape .* got \[8\]"),
