@@ -86,6 +86,8 @@ int64_t Tensor::numel() const {
 Call::Call(Device device) : device_(device), context_{device.index, nullptr, allocate, this} {
   if (device.index < 0) return;  // the CPU has no streams
   context_.stream = current_stream(device.index);
+  static const bool has_several_devices = fusedops_device_count() > 1;
+  if (!has_several_devices) return;
   int32_t current;
   require(aoti_torch_get_current_device_index(&current), "find the current device");
   if (current != device.index) require(aoti_torch_create_device_guard(device.index, &guard_), "switch devices");
