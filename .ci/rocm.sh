@@ -31,8 +31,12 @@ HIPFLAGS=$(printf '%q ' --hip-version=6.2.41134 "--rocm-device-lib-path=$tools/d
   -isystem "$tools/triton/backends/amd/include" -include "$PWD/tests/rocm/wavefront_size.h")
 export HIPFLAGS
 
+# The model needs one core for most of its time, so it runs beside the build.
+bash tests/rocm/run_model.sh --quiet &
+model=$!
+trap 'kill $model 2>/dev/null || true' EXIT
+
 FUSEDOPS_BACKENDS=rocm PYTORCH_ROCM_ARCH="gfx90a;gfx942;gfx950;gfx1100;gfx1201" \
   python setup.py --quiet build_ext --build-lib build/rocm-check
-FUSEDOPS_ROCM_LIBRARY=build/rocm-check/ops/libfusedops_rocm.so python -m pytest tests/rocm/test_code_objects.py
-
-bash tests/rocm/run_model.sh "$@"
+FUSEDOPS_ROCM_LIBRARY=build/rocm-check/ops/libfusedops_rocm.so python -m pytest --quiet tests/rocm/test_code_objects.py
+wait $model

@@ -21,6 +21,19 @@ __host__ __device__ constexpr int slab_index(int row, int col) {
   return row * kCols + (col ^ row % 8 * kRun);
 }
 
+// Writes a lane's sums of the fragment that starts at column `col`, a run at a time where they are adjacent.
+template <int kCols>
+__device__ __forceinline__ void stage_sums(float* slab, int row, int col, int lane, const Sums& sums) {
+  constexpr int kAdjacent = column_of_sum(0, 1) == 1 ? kRun : 1;
+#pragma unroll
+  for (int i = 0; i < kLaneSums; i += kAdjacent) {
+    Lanes<float, kAdjacent> part;
+#pragma unroll
+    for (int e = 0; e < kAdjacent; ++e) part[e] = sums[i + e];
+    *reinterpret_cast<decltype(part)*>(slab + slab_index<kCols>(row, col + column_of_sum(lane, i))) = part;
+  }
+}
+
 __device__ __forceinline__ void finish_one(const Destination& destination, float sum, int64_t batch, int64_t down,
                                            int64_t across) {
   const int64_t row = destination.transposed ? across : down, col = destination.transposed ? down : across;
@@ -81,9 +94,8 @@ __device__ __forceinline__ void write_tile(const typename Block::Wave& wave, flo
     for (int i = 0; i < Block::Wave::kDown; ++i) {
       if (i != pass) continue;  // registers cannot be indexed at run time
 #pragma unroll
-      for (int j = 0; j < Block::Wave::kAcross * kLaneSums; ++j) {
-        const int own_col = Block::wave_col() + j / kLaneSums * kFragment + column_of_sum(lane, j % kLaneSums);
-        slab[slab_index<kCols>(own_row, own_col)] = wave.sums[i][j / kLaneSums][j % kLaneSums];
+      for (int j = 0; j < Block::Wave::kAcross; ++j) {
+        stage_sums<kCols>(slab, own_row, Block::wave_col() + j * kFragment, lane, wave.sums[i][j]);
       }
     }
     __syncthreads();

@@ -55,10 +55,11 @@ def kernels(code_objects, architecture):
     for path in code_objects.glob(f"*-{architecture}"):
         _, *parts = re.split(r"(?m)^<(\w+)>:$", llvm("objdump", "-d", "--no-leading-addr", path))
         code = dict(zip(parts[::2], parts[1::2], strict=True))
-        for record in re.split(r"(?m)^  - ", llvm("readelf", "--notes", path))[1:]:
-            resources = dict(re.findall(r"(?m)^    \.(\w+): +(\w+)$", record))
-            if symbol := resources.get("name"):
-                found.append(Kernel(llvm("cxxfilt", symbol).strip(), resources, code[symbol]))
+        records = re.split(r"(?m)^  - ", llvm("readelf", "--notes", path))[1:]
+        listed = [dict(re.findall(r"(?m)^    \.(\w+): +(\w+)$", record)) for record in records]
+        resources = {each["name"]: each for each in listed if "name" in each}
+        for symbol, name in zip(resources, llvm("cxxfilt", *resources).splitlines(), strict=True):
+            found.append(Kernel(name, resources[symbol], code[symbol]))
     return found
 
 
