@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ._fused_matmul import fused_matmul
 from ._problem import TENSOR_TYPES, check_tensor
+from ._quantized.product import product as quantized_product
+from ._quantized.weight import QuantizedWeight
 from ._registry import define_composite, is_plain_eager
 from ._shortcut import shortcut
 
@@ -15,7 +17,12 @@ _NAMED_ACTIVATIONS = ("relu", "gelu", "silu", "tanh", "sigmoid")
 
 
 def matmul_prelu(
-    a: Tensor, b: Tensor, bias: Tensor | None, alpha: Tensor | float, *, out_dtype: torch.dtype | None = None
+    a: Tensor,
+    b: Tensor | QuantizedWeight,
+    bias: Tensor | None,
+    alpha: Tensor | float,
+    *,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """z = a @ b + bias, then z where z > 0 and alpha * z elsewhere.
 
@@ -31,22 +38,29 @@ def matmul_prelu(
     _check_types("matmul_prelu", a, b, bias, out_dtype)
     if not isinstance(alpha, TENSOR_TYPES):
         alpha = _number("matmul_prelu", "alpha", alpha, "a number or a tensor")
+    if isinstance(b, QuantizedWeight):
+        slopes, slope = (None, alpha) if isinstance(alpha, float) else (alpha, 0.0)
+        return quantized_product("matmul_prelu", a, b, (bias, slopes, None), "prelu", slope, 1.0, 1.0, out_dtype)
     run = _matmul_prelu if is_plain_eager(a, b, bias, alpha) else torch.ops.fusedops.matmul_prelu
     return run(a, b, bias, alpha, out_dtype=out_dtype)
 
 
-def matmul_sigmoid(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None) -> Tensor:
+def matmul_sigmoid(
+    a: Tensor, b: Tensor | QuantizedWeight, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
+) -> Tensor:
     """sigmoid(a @ b + bias), with the operands of `matmul_prelu`."""
     if (out := shortcut("matmul_sigmoid", a, b, bias, None, "sigmoid", out_dtype)) is not None:
         return out
     _check_types("matmul_sigmoid", a, b, bias, out_dtype)
+    if isinstance(b, QuantizedWeight):
+        return quantized_product("matmul_sigmoid", a, b, (bias, None, None), "sigmoid", 0.0, 1.0, 1.0, out_dtype)
     run = _matmul_sigmoid if is_plain_eager(a, b, bias) else torch.ops.fusedops.matmul_sigmoid
     return run(a, b, bias, out_dtype=out_dtype)
 
 
 def matmul(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | QuantizedWeight,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -66,13 +80,16 @@ def matmul(
     _check_types("matmul", a, b, bias, out_dtype)
     check_tensor("matmul", "c", c, optional=True)
     scale, beta = _number("matmul", "scale", scale), _number("matmul", "beta", beta)
+    if isinstance(b, QuantizedWeight):
+        return quantized_product("matmul", a, b, (bias, None, c), activation or "none", 0.0, scale, beta, out_dtype)
     run = _matmul if is_plain_eager(a, b, bias, c) else torch.ops.fusedops.matmul
     return run(a, b, bias, c, activation=activation, scale=scale, beta=beta, out_dtype=out_dtype)
 
 
 def _check_types(op: str, a: object, b: object, bias: object, out_dtype: object) -> None:
     check_tensor(op, "a", a)
-    check_tensor(op, "b", b)
+    if not isinstance(b, QuantizedWeight):
+        check_tensor(op, "b", b)
     check_tensor(op, "bias", bias, optional=True)
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"{op}: out_dtype must be a torch.dtype or None, got {out_dtype!r}")

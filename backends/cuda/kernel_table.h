@@ -11,6 +11,8 @@ enum class Family : int32_t {
   kHopperSplit,    // wgmma on float32 operands split into pairs of float16
   kPortableHalf,   // mma.sync on float16 or bfloat16
   kPortableFloat,  // mma.sync on float32 split into pairs of TF32, or on TF32
+  kHopperInteger,  // wgmma on int4 or int8 weights, decoded in registers
+  kHopperFp8,      // wgmma on e4m3 operands with group scales
 };
 
 struct KernelSpec {
@@ -29,8 +31,6 @@ inline constexpr KernelSpec kKernels[] = {
     {"hopper_192x192_coop", Family::kHopper, 192, 192, 128, 4, 3, false, 1},
     {"hopper_128x192_pingpong", Family::kHopper, 128, 192, 128, 5, 2, true, 1},
     {"hopper_128x128_pingpong", Family::kHopper, 128, 128, 128, 6, 2, true, 1},
-    {"hopper_128x128_pingpon2", Family::kHopper, 128, 128, 128, 5, 2, true, 3},
-    {"hopper_64x256_pingpong", Family::kHopper, 64, 256, 128, 5, 2, true, 1},
     {"hopper_128x128_coop", Family::kHopper, 128, 128, 128, 6, 2, false, 2},
     {"hopper_128x64_coop", Family::kHopper, 128, 64, 128, 8, 2, false, 2},
     {"hopper_64x128_solo", Family::kHopper, 64, 128, 128, 4, 1, false, 1},
@@ -49,13 +49,29 @@ inline constexpr KernelSpec kKernels[] = {
     {"portable_float_64x64", Family::kPortableFloat, 64, 64, 128, 4, 1, false, 0},
     {"portable_float_32x32", Family::kPortableFloat, 32, 32, 256, 4, 4, false, 0},
     {"portable_float_16x16", Family::kPortableFloat, 16, 16, 512, 4, 8, false, 0},
+    // For packed weights; `depth` counts the bytes of a before any quantising.
+    {"hopper_quantized_integer_128x256", Family::kHopperInteger, 128, 256, 128, 5, 2, false, 0},
+    {"hopper_quantized_integer_128x128", Family::kHopperInteger, 128, 128, 256, 5, 2, false, 0},
+    {"hopper_quantized_integer_128x64", Family::kHopperInteger, 128, 64, 512, 4, 2, false, 0},
+    {"hopper_quantized_integer_64x32", Family::kHopperInteger, 64, 32, 512, 4, 1, false, 0},
+    {"hopper_quantized_integer_64x16", Family::kHopperInteger, 64, 16, 512, 6, 1, false, 0},
+    {"hopper_quantized_fp8_128x256", Family::kHopperFp8, 128, 256, 256, 4, 2, false, 1},
+    {"hopper_quantized_fp8_128x64", Family::kHopperFp8, 128, 64, 256, 8, 2, false, 0},
+    {"hopper_quantized_fp8_64x16", Family::kHopperFp8, 64, 16, 256, 10, 1, false, 0},
 };
 
 inline constexpr int kKernelCount = std::size(kKernels);
 
-constexpr bool is_hopper(const KernelSpec& spec) {
-  return spec.family == Family::kHopper || spec.family == Family::kHopperSplit;
+constexpr bool is_quantized(const KernelSpec& spec) {
+  return spec.family == Family::kHopperInteger || spec.family == Family::kHopperFp8;
 }
+
+constexpr bool is_hopper(const KernelSpec& spec) {
+  return is_quantized(spec) || spec.family == Family::kHopper || spec.family == Family::kHopperSplit;
+}
+
+// Stream-K joins a tile's parts one after another, so more than this many gain nothing.
+constexpr int kMaxStreamParts = 4;
 
 // A gated Hopper tile is two halves of whole slabs.
 constexpr bool can_gate(int tile_cols) { return tile_cols % 128 == 0; }
@@ -79,6 +95,7 @@ struct Plan {
   int split;      // thread blocks of a cluster that share out a tile's K and join through shared memory
   int slices;     // parts of K whose float32 sums go through scratch memory to a second kernel
   int swizzle;    // height, in clusters, of the bands that the tiles are walked in
+  int stream;     // 1: the K of the tiles that would leave the last wave part empty is shared out evenly (stream-K)
 };
 
 }  // namespace fusedops

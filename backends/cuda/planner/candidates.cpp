@@ -2,6 +2,7 @@
 #include "candidates.h"
 
 #include "cost_model.h"
+#include "quantized.h"
 
 namespace fusedops {
 namespace {
@@ -12,19 +13,21 @@ constexpr int kMaxSplit = 8;                       // the largest portable clust
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32;
+  if (is_quantized(spec) != s.quantized()) return false;
   if (!is_hopper(spec)) return is_float == (spec.family == Family::kPortableFloat);
 #ifndef FUSEDOPS_HOPPER
   return false;
 #endif
   if (card.capability != 90 || s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMaxTmaExtent) return false;
+  if (s.quantized()) return !is_float && (s.kind == Kind::kFp8) == (spec.family == Family::kHopperFp8);
   return (is_float && !s.tf32) == (spec.family == Family::kHopperSplit) && (!s.gated() || can_gate(spec.cols));
 }
 
-bool within_limits(const Mapping& m) {
+bool within_limits(const Mapping& m, const Card& card) {
   const double groups = m.signature.grouped() ? m.signature.batch * m.col_tiles : 0;
   const double scratch_limit = 2 * (m.left_bytes + m.right_bytes + m.out_bytes) + (30 << 20);
   return (m.tiles + groups) * m.parts < kMaxUnits && m.presplit_bytes() / 4096 < kMaxUnits &&
-         m.scratch_bytes() <= scratch_limit;
+         m.scratch_bytes(card) <= scratch_limit;
 }
 
 // Ways to share out K, as (split, slices), when the tiles alone leave multiprocessors idle.
@@ -35,10 +38,17 @@ std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card&
   const int most = std::min(room, whole.blocks / (is_hopper(whole.spec) ? 1 : 2));
   const bool clusters = is_hopper(whole.spec) && whole.plan.multicast == 1;
   for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) cuts.emplace_back(split, 1);
+  if (whole.signature.quantized()) return cuts;
   for (int slices = most; !whole.signature.gated() && slices >= 2 && slices > most / 8; slices /= 2) {
     cuts.emplace_back(1, slices);
   }
   return cuts;
+}
+
+bool may_stream(const Mapping& whole, const Card& card) {
+  const double wave = card.multiprocessors * residents(whole.spec), last_wave = std::fmod(whole.tiles, wave);
+  return is_hopper(whole.spec) && !whole.spec.pingpong && !whole.signature.grouped() && whole.blocks >= kMaxStreamParts &&
+         last_wave > 0 && last_wave < 0.95 * wave && whole.blocks * wave < kMaxUnits;
 }
 
 // Tiles that run together should form a square, so that they share as much as they can in L2.
@@ -54,30 +64,32 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
   std::vector<Candidate> result;
   const auto consider = [&](Plan plan) {
     const Mapping mapping{signature, plan};
-    if (!within_limits(mapping)) return;
-    const double time = modelled_time(mapping, card);
+    if (!within_limits(mapping, card)) return;
+    const double time = (signature.quantized() ? quantized_time : modelled_time)(mapping, card);
     const int usual = plan.swizzle = default_swizzle(mapping, card);
-    result.push_back({plan, time, mapping.scratch_bytes()});
+    result.push_back({plan, time, mapping.scratch_bytes(card)});
     if (!every_swizzle || signature.grouped() || mapping.tiles <= card.multiprocessors || mapping.col_tiles < 2) return;
     for (const int swizzle : {1, 4, 16}) {
       plan.swizzle = swizzle;
-      if (swizzle != usual) result.push_back({plan, time * 1.02, mapping.scratch_bytes()});
+      if (swizzle != usual) result.push_back({plan, time * 1.02, mapping.scratch_bytes(card)});
     }
   };
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     const KernelSpec& spec = kKernels[kernel];
     if (!serves(spec, signature, card)) continue;
-    for (int swap = 0; swap <= (signature.kind == Kind::kPlain); ++swap) {
+    const int first_swap = is_quantized(spec) && swaps_quantized(spec);
+    for (int swap = first_swap; swap <= first_swap + (signature.kind == Kind::kPlain); ++swap) {
       for (int multicast = 1; multicast <= 2; ++multicast) {
-        const Plan whole{kernel, swap, multicast, 1, 1, 1};
+        const Plan whole{kernel, swap, multicast, 1, 1, 1, 0};
         const Mapping mapping{signature, whole};
         if (!is_hopper(spec) && is_col_dense(mapping.out)) continue;  // the portable kernel writes dense rows
         if (multicast > 1 && (!is_hopper(spec) || spec.teams == 1 || signature.grouped() || mapping.rows <= spec.rows)) {
           continue;
         }
         for (const auto& [split, slices] : cuts_of_depth(mapping, card)) {
-          consider({kernel, swap, multicast, split, slices, 1});
+          consider({kernel, swap, multicast, split, slices, 1, 0});
         }
+        if (may_stream(mapping, card)) consider({kernel, swap, multicast, 1, 1, 1, 1});
       }
     }
   }

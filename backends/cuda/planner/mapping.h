@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../quantized/stages.h"
 #include "signature.h"
 
 namespace fusedops {
@@ -39,7 +40,8 @@ struct Mapping {
                                          : std::ceil(rows / (spec.rows * plan.multicast)) * plan.multicast;
   double col_tiles = std::ceil(cols / (signature.gated() ? spec.cols / 2 : spec.cols));
   double tiles = batch * row_tiles * col_tiles;
-  double blocks = std::ceil(double(signature.k) * signature.input_bytes() / spec.depth);  // of K
+  int block_bytes = signature.kind == Kind::kInt8 ? 2 * integer_stage_depth(spec.depth / 2, 8) : spec.depth;
+  double blocks = std::ceil(double(signature.k) * signature.input_bytes() / block_bytes);  // of K
   int parts = plan.split * plan.slices;
 
   double repacked_bytes(bool is_right) const {
@@ -53,8 +55,11 @@ struct Mapping {
     return spec.family == Family::kHopperSplit ? signature.batch * col_tiles * blocks * spec.cols * 260 : 0;
   }
   double slice_bytes() const { return plan.slices > 1 ? plan.slices * batch * rows * std::ceil(cols / 4) * 16 : 0; }
-  double scratch_bytes() const {
-    return repacked_bytes(false) + repacked_bytes(true) + presplit_bytes() + slice_bytes();
+  double stream_bytes(const Card& card) const {
+    return plan.stream * card.multiprocessors * residents(spec) * (spec.rows * spec.cols * 4.0 + 128);
+  }
+  double scratch_bytes(const Card& card) const {
+    return repacked_bytes(false) + repacked_bytes(true) + presplit_bytes() + slice_bytes() + stream_bytes(card);
   }
 };
 

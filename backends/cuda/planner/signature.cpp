@@ -10,7 +10,7 @@ namespace {
 // In the order of their enums.
 constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32"};
 constexpr std::array kLayoutNames = {"row", "col", "row-unaligned", "col-unaligned", "strided"};
-constexpr std::array kKindNames = {"plain", "gated", "grouped", "grouped-gated"};
+constexpr std::array kKindNames = {"plain", "gated", "grouped", "grouped-gated", "int4", "int8", "fp8"};
 
 // An unknown word gives the first value, which the caller's round trip to text then exposes.
 template <typename Enum, typename Names>
@@ -34,8 +34,8 @@ std::string to_text(const Signature& s) {
 }
 
 std::string to_text(const Plan& plan) {
-  return format("%s swap=%d multicast=%d split=%d slices=%d swizzle=%d", kKernels[plan.kernel].name, plan.swap,
-                plan.multicast, plan.split, plan.slices, plan.swizzle);
+  return format("%s swap=%d multicast=%d split=%d slices=%d stream=%d swizzle=%d", kKernels[plan.kernel].name, plan.swap,
+                plan.multicast, plan.split, plan.slices, plan.stream, plan.swizzle);
 }
 
 std::optional<Signature> parse_signature(const std::string& text) {
@@ -59,8 +59,8 @@ std::optional<Signature> parse_signature(const std::string& text) {
 
 std::optional<Plan> parse_plan(const std::string& text) {
   Plan plan{};
-  if (std::sscanf(text.c_str(), "%*s swap=%9d multicast=%9d split=%9d slices=%9d swizzle=%9d", &plan.swap,
-                  &plan.multicast, &plan.split, &plan.slices, &plan.swizzle) != 5) {
+  if (std::sscanf(text.c_str(), "%*s swap=%9d multicast=%9d split=%9d slices=%9d stream=%9d swizzle=%9d", &plan.swap,
+                  &plan.multicast, &plan.split, &plan.slices, &plan.stream, &plan.swizzle) != 6) {
     return {};
   }
   for (plan.kernel = 0; plan.kernel < kKernelCount; ++plan.kernel) {

@@ -10,7 +10,7 @@
 
 namespace fusedops {
 
-enum class Kind : int32_t { kPlain, kGated, kGrouped, kGroupedGated };
+enum class Kind : int32_t { kPlain, kGated, kGrouped, kGroupedGated, kInt4, kInt8, kFp8 };
 
 struct Signature {
   DType input, output;
@@ -22,6 +22,7 @@ struct Signature {
 
   bool gated() const { return kind == Kind::kGated || kind == Kind::kGroupedGated; }
   bool grouped() const { return kind == Kind::kGrouped || kind == Kind::kGroupedGated; }
+  bool quantized() const { return kind >= Kind::kInt4; }
   int input_bytes() const { return input == DType::kFloat32 ? 4 : 2; }
   int output_bytes() const { return output == DType::kFloat32 ? 4 : 2; }
 

@@ -15,25 +15,31 @@ struct PackedWeight {
   const uint8_t* scales;
 };
 
-// The sizes of a packed [k, n] weight. Integer weights lie in strips of columns, each with codes and scales of its own.
+// The sizes of a packed [k, n] weight. It lies in strips of columns, each with codes and scales of its own.
 struct PackedSizes {
-  static constexpr int kStripCols = 64, kGroupBytes = kStripCols * 4;
+  static constexpr int kIntegerStrip = 64, kFp8Strip = 128;
+  static constexpr int kGroupBytes = kIntegerStrip * 4;  // the scales and zero points of one group of a strip
 
-  static constexpr int64_t padded(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
+  constexpr PackedSizes(Encoding encoding, int group_size, int64_t k, int64_t n) {
+    const auto padded = [](int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; };
+    if (encoding == Encoding::kFp8) {
+      depth = padded(k, 128), strips = padded(n, kFp8Strip) / kFp8Strip;
+      code_bytes = depth * n;
+      strip_scale_bytes = (depth / 32 + kFp8Strip) * 4;
+    } else {
+      depth = padded(k, 64), strips = padded(n, kIntegerStrip) / kIntegerStrip;
+      code_bytes = depth * strips * kIntegerStrip / (encoding == Encoding::kInt4 ? 2 : 1);
+      strip_scale_bytes = (group_size ? padded(k, 256) / group_size : 1) * kGroupBytes;
+    }
+  }
 
-  constexpr PackedSizes(Encoding encoding, int group_size, int64_t k, int64_t n)
-      : depth(padded(k, encoding == Encoding::kFp8 ? 128 : 64)),
-        cols(padded(n, encoding == Encoding::kFp8 ? 4 : kStripCols)),
-        groups(group_size ? padded(k, encoding == Encoding::kFp8 ? 128 : 256) / group_size : 1),
-        code_bytes(depth * cols / (encoding == Encoding::kInt4 ? 2 : 1)),
-        scale_bytes(groups * cols * 4) {}
-
-  int64_t depth, cols, groups, code_bytes, scale_bytes;
+  int64_t depth = 0, strips = 0, code_bytes = 0, strip_scale_bytes = 0;
 };
 
 }  // namespace fusedops
 
-// As fusedops_matmul, with `weight` in place of problem->b. The batch is 1, k is positive, and a is float16 or bfloat16.
+// As fusedops_matmul, with `weight` in place of problem->b. The batch is 1, k is positive, and a is float16 or
+// bfloat16.
 FUSEDOPS_EXPORT fusedops::Status fusedops_matmul_quantized(const fusedops::MatmulProblem* problem,
                                                            const fusedops::PackedWeight* weight,
                                                            const fusedops::Context* context);

@@ -5,17 +5,22 @@
 
 namespace fusedops::hopper {
 
-// Must come before the stage's copies of fixed size, which keep the barrier from completing meanwhile.
-__device__ __forceinline__ void copy_extra(const StageFill& fill, uint32_t target, const void* source, uint32_t bytes) {
+// Must come while some of kBytesPerFill is yet to be issued, which keeps the barrier from completing meanwhile.
+__device__ __forceinline__ void expect_extra(const StageFill& fill, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(fill.barrier), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void copy_bytes(const StageFill& fill, uint32_t target, const void* source, uint32_t bytes) {
   if (fill.prefetch_only) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
   } else {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(fill.barrier), "r"(bytes) : "memory");
     load_bytes(target, source, bytes, fill.barrier, false);
   }
 }
 
-// depth >> group_shift(size) is the group that a depth lies in.
-inline int group_shift(int group_size) { return group_size ? __builtin_ctz(group_size) : 31; }
+__device__ __forceinline__ void copy_extra(const StageFill& fill, uint32_t target, const void* source, uint32_t bytes) {
+  if (!fill.prefetch_only) expect_extra(fill, bytes);
+  copy_bytes(fill, target, source, bytes);
+}
 
 }  // namespace fusedops::hopper

@@ -1,142 +1,151 @@
-// The mainloop for e4m3 operands. The tensor cores multiply one group of K at a time, since they keep only about 14
-// bits of a sum; each group's product is then scaled by row and by column and added to the float32 sums.
+// The mainloop for e4m3 operands. The tensor cores keep only about 14 bits of a sum, so they multiply one group of K at
+// a time, and each group's product is scaled as it is added to the float32 sums. A strip of the weight shares its
+// group scales, which makes that one multiply-add a value; the columns' own scales come once, at the end.
 #pragma once
 
 #include "../hopper/kernel.cuh"
+#include "abi.h"
 #include "copies.cuh"
 #include "fp8_operand.h"
 
 namespace fusedops::hopper {
 
-template <typename S, int kMode = 0>
+template <typename S>
 struct Fp8 {
   using Shape = S;
-  static constexpr int kMostGroups = S::kCols <= 128 && S::kRows <= 128 ? kFp8Depth / 32 : 1;
-  static constexpr int kWidth = S::kCols < 128 ? S::kCols : 128;  // of one product
+  static constexpr int kStrip = PackedSizes::kFp8Strip;
+  static constexpr bool kSwapped = is_swapped_fp8(S::kCols);  // the weight lies along the tile's rows
+  static constexpr int kTokens = kSwapped ? S::kCols : S::kRows, kColumns = kSwapped ? S::kRows : S::kCols;
+  static constexpr int kStrips = ceil_div(kColumns, kStrip), kWidth = kSwapped ? S::kCols : kStrip;  // of one product
   static constexpr int kLeftBytes = S::kRows * kFp8Depth;
   static constexpr int kStageBytes = kLeftBytes + S::kCols * kFp8Depth, kBytesPerFill = kStageBytes;
+  static_assert(S::kBlocks == 1 && !S::kPingPong && (!kSwapped || kStrips == 1));
 
   struct alignas(16) Scales {
-    float of[kMostGroups][S::kRows + S::kCols];
-  };
-  struct Side {
-    OperandCopy codes;
-    const float* scales;
-    int padded_extent, group_shift;
+    float of_token[kTokens];
+    float of_step[kStrips][4];  // a step is 32 of K
+    float of_column[kColumns];  // only in a tile's last stage
   };
   struct Operands {
-    Side left, right;
-    int groups_per_stage, prefetch_blocks;
+    OperandCopy left, right;
+    Fp8Rows a;
+    const float* weight_scales;
+    int strips, steps;  // of the whole weight
+    int prefetch_blocks;
+    bool short_groups;
   };
-
-  static __device__ __forceinline__ void copy_scales(const StageFill& to, int slot, const Side& side, int start,
-                                                     int count, int depth) {
-    const float* source = side.scales + int64_t{depth >> side.group_shift} * side.padded_extent + start;
-    count = min(count, side.padded_extent - start);
-    if (count > 0) copy_extra(to, to.scales + slot * 4, source, count * 4);
-  }
 
   static __device__ __forceinline__ void fill(const Operands& operands, const Job&, const Tile& tile, int block,
                                               const StageFill& to) {
-    const Side &left = operands.left, &right = operands.right;
-#pragma unroll 1
-    for (int group = 0; group < (kMostGroups > 1 ? operands.groups_per_stage : 1); ++group) {
-      const int depth = block * kFp8Depth + (group << left.group_shift), slot = group * (S::kRows + S::kCols);
-      copy_scales(to, slot, left, tile.row, S::kRows, depth);
-      copy_scales(to, slot + S::kRows, right, tile.col, S::kCols, depth);
+    const int token = kSwapped ? tile.col : tile.row, column = kSwapped ? tile.row : tile.col;
+    // Scales that are not loaded belong to results that are never stored.
+    if (const int tokens = min(kTokens, operands.a.padded_rows - token); tokens > 0) {
+      copy_extra(to, to.scales, operands.a.scales + int64_t{block} * operands.a.padded_rows + token, tokens * 4);
     }
-    // The maps count pairs of codes.
-    copy_operand(to, 0, left.codes, left.codes.map, tile.row, block * kFp8Depth / 2, 0, false);
-    copy_operand(to, kLeftBytes, right.codes, right.codes.map, tile.col, block * kFp8Depth / 2, 0, to.multicast > 1);
-  }
-
-  // Adds the product of kSteps * 32 of K, from step `first` of the stage on.
-  template <int kSteps>
-  static __device__ __forceinline__ void add_group(const Consumer<Fp8>& consumer, const uint8_t* memory, int first,
-                                                   const float* scales, typename S::Sums& sums) {
-    const uint32_t stage = shared_address(memory);
-    const uint64_t left = describe(stage + consumer.team_row() * 128) + first * kDepthStep<false>;
-    const uint64_t right = describe(stage + kLeftBytes) + first * kDepthStep<false>;
-    const float* row_scales = scales + consumer.warp_row() + consumer.lane / 4;
-    const float2* col_scales = reinterpret_cast<const float2*>(scales + S::kRows) + consumer.lane % 4;
-    uint32_t fragments[kSteps][4];
-    if constexpr (kMode & 2) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        load_matrices(fragments[step], memory + swizzled(consumer.warp_row() + consumer.lane % 16, (first + step) * 32 + consumer.lane / 16 * 16), false);
+    for (int i = 0; i < kStrips; ++i) {
+      if (column / kStrip + i >= operands.strips) break;
+      const float* strip = operands.weight_scales + int64_t{column / kStrip + i} * (operands.steps + kStrip);
+      copy_extra(to, to.scales + offsetof(Scales, of_step) + i * 16, strip + block * 4, 16);
+      if (block == tile.first_block + tile.blocks - 1) {
+        copy_extra(to, to.scales + offsetof(Scales, of_column) + i * kStrip * 4,
+                   strip + operands.steps + column % kStrip, kColumns / kStrips * 4);
       }
     }
+    const int pairs = block * kFp8Depth / 2;  // the maps count pairs of codes
+    copy_operand(to, 0, operands.left, operands.left.map, tile.row, pairs, 0, false);
+    copy_operand(to, kLeftBytes, operands.right, operands.right.map, tile.col, pairs, 0, to.multicast > 1);
+  }
+
+  // Where a thread's sum number i lies in the tile.
+  static __device__ int row_of(const Consumer<Fp8>& consumer, int i) {
+    return consumer.warp_row() + consumer.lane / 4 + i / 2 % 2 * 8;
+  }
+  static __device__ int col_of(const Consumer<Fp8>& consumer, int i) {
+    return i / 4 * 8 + consumer.lane % 4 * 2 + i % 2;
+  }
+
+  // Adds the product of kSteps steps, from step `first` of the stage on.
+  template <int kSteps>
+  static __device__ __forceinline__ void add_group(const Consumer<Fp8>& consumer, uint32_t stage, int first,
+                                                   const Scales& scales, float (&sums)[S::kCols / 2]) {
+    const uint64_t left = describe(stage + consumer.team_row() * 128) + first * kDepthStep<false>;
 #pragma unroll
-    for (int part = 0; part < S::kBlocks * S::kCols / kWidth; ++part) {
-      const int block = part % S::kBlocks, col = part / S::kBlocks * kWidth;
-      float product[kWidth / 2];
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const uint64_t right = describe(stage + kLeftBytes + strip * kStrip * 128) + first * kDepthStep<false>;
+      float product[kWidth / 2], factors[kWidth / 2];
       begin_products();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        if constexpr (kMode & 2) {
-          Wgmma<kWidth>::template from_registers<Input::kE4M3>(product, fragments[step], right + col * 128 / 16 + step * kDepthStep<false>, step > 0);
-        } else {
-        Wgmma<kWidth>::template from_shared<Input::kE4M3>(product, left + block * 64 * 128 / 16 + step * kDepthStep<false>,
-                                                          right + col * 128 / 16 + step * kDepthStep<false>, step > 0);
-        }
+        Wgmma<kWidth>::template from_shared<Input::kE4M3>(product, left + step * kDepthStep<false>,
+                                                          right + step * kDepthStep<false>, step > 0);
       }
       commit_products();
-      float row_scale[2] = {row_scales[block * 64], row_scales[block * 64 + 8]};
-      if constexpr (kMode & 1) row_scale[0] *= scales[S::kRows + col], row_scale[1] *= scales[S::kRows + col];
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        factors[i] =
+            scales.of_token[kSwapped ? col_of(consumer, i) : row_of(consumer, i)] * scales.of_step[strip][first];
+      }
       await_products<0>();
       pin(product);
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) {
-        const float2 col_scale = kMode & 1 ? float2{1, 1} : col_scales[col / 2 + i / 4 * 4];
-        float& sum = sums[block][col / 2 + i];
-        sum = fmaf(product[i] * (i % 2 ? col_scale.y : col_scale.x), row_scale[i / 2 % 2], sum);
-      }
+      for (int i = 0; i < kWidth / 2; ++i) sums[strip * kWidth / 2 + i] += product[i] * factors[i];
     }
   }
 
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job&, Consumer<Fp8>& consumer,
-                                                  int blocks, typename S::Sums& sums) {
-#pragma unroll
-    for (int i = 0; i < S::kBlocks * S::kCols / 2; ++i) sums[i % S::kBlocks][i / S::kBlocks] = 0.0f;
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block, consumer.advance()) {
-      const uint8_t* stage = consumer.await_stage();
-      const Scales& scales = consumer.shared.scales[consumer.stage];
-      if (kMostGroups == 1 || operands.groups_per_stage == 1) {
-        add_group<4>(consumer, stage, 0, scales.of[0], sums);
-      } else {
-#pragma unroll 1
-        for (int step = 0; step < 4; ++step) {
-          add_group<1>(consumer, stage, step, scales.of[step * operands.groups_per_stage / 4], sums);
-        }
-      }
+                                                  int blocks, typename S::Sums& all_sums) {
+    float (&sums)[S::kCols / 2] = all_sums[0];
+    const auto finish_block = [&] {
       __syncwarp();
       consumer.release(consumer.stage);
+      consumer.advance();
+    };
+    const auto for_each_block = [&](auto add_block) {
+#pragma unroll 1
+      for (;; finish_block()) {
+        const uint32_t stage = shared_address(consumer.await_stage());
+        add_block(stage, consumer.shared.scales[consumer.stage]);
+        if (--blocks == 0) break;
+      }
+    };
+#pragma unroll
+    for (float& sum : sums) sum = 0.0f;
+    if (operands.short_groups) {
+      for_each_block([&](uint32_t stage, const Scales& scales) {
+#pragma unroll 1
+        for (int step = 0; step < 4; ++step) add_group<1>(consumer, stage, step, scales, sums);
+      });
+    } else {
+      for_each_block([&](uint32_t stage, const Scales& scales) { add_group<4>(consumer, stage, 0, scales, sums); });
     }
-  }
-
-  static Status describe_side(Side& side, const PackedWeight& packed, const Job& job, int64_t extent, int tile_extent,
-                              int parts) {
-    const PackedSizes sizes(Encoding::kFp8, packed.group_size, job.depth, extent);
-    side.scales = reinterpret_cast<const float*>(packed.scales);
-    side.padded_extent = sizes.cols;
-    side.group_shift = group_shift(packed.group_size);
-    Job in_pairs = job;
-    in_pairs.depth = sizes.depth / 2;
-    const Matrix pairs{const_cast<uint8_t*>(packed.codes), 0, in_pairs.depth, 1, DType::kFloat16};
-    return encode_operand(side.codes, {pairs, 1, extent, Layout::kRow}, in_pairs, tile_extent, kFp8Depth / 2, parts);
+    const float* column_scales = consumer.shared.scales[consumer.stage].of_column;
+#pragma unroll
+    for (int i = 0; i < S::kCols / 2; ++i)
+      sums[i] *= column_scales[kSwapped ? row_of(consumer, i) : col_of(consumer, i)];
+    finish_block();
   }
 
   static Status launch(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight) {
-    const int group_size = weight.group_size ? weight.group_size : kFp8Depth;
-    PackedWeight a;
-    FUSEDOPS_TRY(quantize_to_fp8(launch, plan.swap ? job.right : job.left, job.depth, group_size, a));
+    const Operand &a = kSwapped ? job.right : job.left, &b = kSwapped ? job.left : job.right;
+    const PackedSizes sizes(weight.encoding, weight.group_size, job.depth, b.extent);
     Params<Fp8> params;
     Operands& operands = params.operands;
-    operands.groups_per_stage = kFp8Depth / group_size;
+    FUSEDOPS_TRY(quantize_to_fp8(launch, a, job.depth, operands.a));
+    operands.weight_scales = reinterpret_cast<const float*>(weight.scales);
+    operands.strips = sizes.strips;
+    operands.steps = sizes.depth / 32;
     operands.prefetch_blocks = knob(7, S::kStages);
-    FUSEDOPS_TRY(describe_side(operands.left, plan.swap ? weight : a, job, job.left.extent, S::kRows, 1));
-    FUSEDOPS_TRY(describe_side(operands.right, plan.swap ? a : weight, job, job.right.extent, S::kCols, plan.multicast));
+    operands.short_groups = weight.group_size && weight.group_size < kFp8Depth;
+    Job in_pairs = job;
+    in_pairs.depth = sizes.depth / 2;
+    const auto encode = [&](OperandCopy& copy, const Operand& side, int tile_extent, int parts) {
+      void* codes = &side == &a ? operands.a.codes : const_cast<uint8_t*>(weight.codes);
+      const Operand pairs{{codes, 0, in_pairs.depth, 1, DType::kFloat16}, 1, side.extent, Layout::kRow};
+      return encode_operand(copy, pairs, in_pairs, tile_extent, kFp8Depth / 2, parts);
+    };
+    FUSEDOPS_TRY(encode(operands.left, job.left, S::kRows, 1));
+    FUSEDOPS_TRY(encode(operands.right, job.right, S::kCols, plan.multicast));
     return launch_gemm(launch, job, plan, kFp8Depth, params);
   }
 };

@@ -1,14 +1,18 @@
-// An operand in e4m3 with a scale for each group along K. Weights are stored so, and a is brought there on the way.
+// The pass that brings a to e4m3, with a scale for every kFp8Depth values of a row.
 #pragma once
 
 #include "../launch.h"
-#include "abi.h"
+#include "stages.h"
 
 namespace fusedops::hopper {
 
-constexpr int kFp8Depth = 128;  // of a stage, and of a's groups unless the weight's are smaller
+// codes[padded_rows, depth padded to whole groups] and scales[groups, padded_rows], in scratch memory.
+struct Fp8Rows {
+  uint8_t* codes;
+  float* scales;
+  int padded_rows;
+};
 
-// Makes `packed` the quantised form of `source`, in scratch memory.
-Status quantize_to_fp8(const Launch& launch, const Operand& source, int64_t depth, int group_size, PackedWeight& packed);
+Status quantize_to_fp8(const Launch& launch, const Operand& source, int64_t depth, Fp8Rows& result);
 
 }  // namespace fusedops::hopper

@@ -6,50 +6,62 @@
 #include "abi.h"
 #include "copies.cuh"
 #include "decode.cuh"
+#include "stages.h"
 
 namespace fusedops::hopper {
 
-// A stage holds kDepth of K: a's tile, then the codes of each strip of 64 rows.
-template <typename S, int kBits, int kDepth, int kBatch = (kDepth > 64 ? 4 : 2)>
+// A stage holds a's tile, then the codes of each strip of 64 rows. It is kInt4Depth deep, or as many bytes of int8.
+template <typename S, int kInt4Depth, int kBatchSteps = 4>
 struct Integer {
   using Shape = S;
-  static constexpr int kStrips = S::kRows / 64, kSteps = kDepth / 16, kMostGroups = kDepth / 32;
-  static constexpr int kBytesPerDepth = 64 * kBits / 8, kStripBytes = kDepth * kBytesPerDepth;
-  static constexpr int kSlabBytes = S::kCols * 128, kRightBytes = kDepth / 64 * kSlabBytes;
-  static constexpr int kStageBytes = kRightBytes + kStrips * kStripBytes, kBytesPerFill = kRightBytes;
-  static_assert(!S::kPingPong && kSteps / kBatch * S::kBlocks % 2 == 0);
+  static constexpr int depth_for(int bits) { return integer_stage_depth(kInt4Depth, bits); }
+  static constexpr int kStrips = S::kRows / 64, kStripBytes = depth_for(8) * 64;
+  static constexpr int kSlabBytes = S::kCols * 128, kRightBytes = kInt4Depth / 64 * kSlabBytes;
+  static constexpr int kStageBytes = kRightBytes + kStrips * kStripBytes;
+  // No copy, not even an early one from the other block of a pair, can match one byte and so complete the barrier.
+  static constexpr int kBytesPerFill = 1;
+  static_assert(!S::kPingPong);
 
   struct alignas(16) Scales {
-    uint2 of[kStrips][kMostGroups][32];
+    uint2 of[kStrips][kInt4Depth / 32][32];
   };
   struct Operands {
     OperandCopy right;
     const uint8_t *codes, *scales;
-    int padded_depth, groups, group_shift, prefetch_blocks;
+    int64_t strip_code_bytes, strip_scale_bytes;
+    int bits, block_depth, group_shift;  // depth >> group_shift is the group that a depth lies in
+    int block_code_bytes, block_scale_bytes, prefetch_blocks, skip;
   };
 
   static __device__ __forceinline__ void fill(const Operands& operands, const Job&, const Tile& tile, int block,
                                               const StageFill& to) {
-    const int depth = block * kDepth;
+    const int depth = block * operands.block_depth;
     // Stale codes past the end of K decode to finite values, and meet zeros of a. Stale rows are never stored.
-    const int code_bytes = min(kDepth, operands.padded_depth - depth) * kBytesPerDepth;
-    const int scale_bytes = max(kDepth >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
-#pragma unroll 1
-    for (int i = 0; i < kStrips && tile.row + i * 64 < tile.row_end; ++i) {
-      const int64_t strip = static_cast<uint32_t>(tile.row) / 64 + i;
-      const int64_t group = strip * operands.groups + (depth >> operands.group_shift);
-      copy_extra(to, to.stage + kRightBytes + i * kStripBytes,
-                 operands.codes + (strip * operands.padded_depth + depth) * kBytesPerDepth, code_bytes);
-      copy_extra(to, to.scales + i * sizeof(Scales::of[0]), operands.scales + group * PackedSizes::kGroupBytes,
-                 scale_bytes);
+    const int strips = kStrips == 1 ? 1 : min(kStrips, ceil_div(max(int(tile.row_end - tile.row), 0), 64));
+    const int64_t strip = static_cast<uint32_t>(tile.row) / 64, done = int64_t{block} * operands.block_code_bytes;
+    const int code_bytes = min(int64_t{operands.block_code_bytes}, operands.strip_code_bytes - done);
+    const uint8_t* codes = operands.codes + strip * operands.strip_code_bytes + done;
+    const uint8_t* scales = operands.scales + strip * operands.strip_scale_bytes +
+                            int64_t{depth >> operands.group_shift} * PackedSizes::kGroupBytes;
+    if (!to.prefetch_only) {
+      expect_extra(
+          to, strips * (code_bytes + operands.block_scale_bytes) + operands.right.slabs * kSlabBytes - kBytesPerFill);
     }
-    if (!to.prefetch_only) copy_operand(to, 0, operands.right, operands.right.map, tile.col, depth, 0, to.multicast > 1);
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i, codes += operands.strip_code_bytes, scales += operands.strip_scale_bytes) {
+      if (i >= strips) break;
+      copy_bytes(to, to.stage + kRightBytes + i * kStripBytes, codes, code_bytes);
+      copy_bytes(to, to.scales + i * sizeof(Scales::of[0]), scales, operands.block_scale_bytes);
+    }
+    if (!to.prefetch_only)
+      copy_operand(to, 0, operands.right, operands.right.map, tile.col, depth, 0, to.multicast > 1);
   }
 
   // Decodes a batch of steps while the tensor cores work on the one before it.
-  template <typename T>
+  template <typename T, int kBits>
   static __device__ __forceinline__ void multiply_as(int group_shift, Consumer<Integer>& consumer, int blocks,
                                                      typename S::Sums& sums) {
+    constexpr int kSteps = depth_for(kBits) / 16, kMostGroups = kSteps / 2, kBatch = std::min(kSteps / 2, kBatchSteps);
     constexpr Input kInput = std::is_same_v<T, __half> ? Input::kFloat16 : Input::kBFloat16;
     constexpr int kWordsPerStep = kBits / 4, kVectors = kSteps * kWordsPerStep / 4;
     const int thread = threadIdx.x % 128, first_strip = consumer.team_row() / 64;
@@ -65,9 +77,11 @@ struct Integer {
 #pragma unroll
       for (int i = 0; i < S::kBlocks; ++i) {
 #pragma unroll
-        for (int j = 0; j < kVectors; ++j) reinterpret_cast<uint4*>(words[i])[j] = codes[(i * kVectors + j) * 128];
+        for (int j = 0; j < kVectors; ++j)
+          reinterpret_cast<uint4*>(words[i])[j] = codes[i * kStripBytes / 16 + j * 128];
 #pragma unroll
-        for (int j = 0; j < kMostGroups; ++j) groups[i][j] = scales.of[first_strip + i][j * 32 >> group_shift][thread / 4];
+        for (int j = 0; j < kMostGroups; ++j)
+          groups[i][j] = scales.of[first_strip + i][j * 32 >> group_shift][thread / 4];
       }
 #pragma unroll
       for (int batch = 0; batch < kSteps / kBatch * S::kBlocks; ++batch) {
@@ -98,11 +112,15 @@ struct Integer {
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job& job, Consumer<Integer>& consumer,
                                                   int blocks, typename S::Sums& sums) {
     __builtin_assume(blocks > 0);
-    if (job.right.dtype == DType::kBFloat16) {
-      multiply_as<__nv_bfloat16>(operands.group_shift, consumer, blocks, sums);
-    } else {
-      multiply_as<__half>(operands.group_shift, consumer, blocks, sums);
-    }
+    const auto run = [&](auto type) {
+      if (operands.bits == 4) return multiply_as<decltype(type), 4>(operands.group_shift, consumer, blocks, sums);
+      multiply_as<decltype(type), 8>(operands.group_shift, consumer, blocks, sums);
+    };
+    if (operands.skip & 2) {
+      for (int block = 0; block < blocks; ++block, consumer.advance())
+        consumer.await_stage(), consumer.release(consumer.stage);
+    } else
+      job.right.dtype == DType::kBFloat16 ? run(__nv_bfloat16{}) : run(__half{});
 #pragma unroll
     for (int i = 0; i < S::kBlocks; ++i) pin(sums[i]);
   }
@@ -114,12 +132,18 @@ struct Integer {
     Operands& operands = params.operands;
     operands.codes = weight.codes;
     operands.scales = weight.scales;
-    operands.padded_depth = sizes.depth;
-    operands.groups = sizes.groups;
-    operands.group_shift = group_shift(weight.group_size);
+    operands.strip_code_bytes = sizes.code_bytes / sizes.strips;
+    operands.strip_scale_bytes = sizes.strip_scale_bytes;
+    operands.bits = weight.encoding == Encoding::kInt4 ? 4 : 8;
+    const int depth = operands.block_depth = depth_for(operands.bits);
+    operands.group_shift = weight.group_size ? __builtin_ctz(weight.group_size) : 31;
+    operands.block_code_bytes = depth * 64 * operands.bits / 8;
+    operands.block_scale_bytes = std::max(depth >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
     operands.prefetch_blocks = knob(7, S::kStages);
-    FUSEDOPS_TRY(encode_operand(operands.right, job.right, job, S::kCols, kDepth, plan.multicast));
-    return launch_gemm(launch, job, plan, kDepth, params);
+    operands.skip = knob(6, 0);
+    FUSEDOPS_TRY(encode_operand(operands.right, job.right, job, S::kCols, depth, plan.multicast));
+    if (operands.skip & 1) operands.right.slabs = 1;
+    return launch_gemm(launch, job, plan, depth, params);
   }
 };
 

@@ -1,0 +1,79 @@
+// The weight gradient of a grouped product: the portable kernel's block, on the part of K that its group owns.
+#include "../../common/launch.cuh"
+#include "../describe.h"
+#include "../portable/kernel.cuh"
+#include "abi.h"
+
+namespace fusedops::portable {
+namespace {
+
+// A family's first row is its largest tile.
+constexpr int first_of(Family family) {
+  int index = 0;
+  while (kKernels[index].family != family) ++index;
+  return index;
+}
+
+template <typename T>
+using OuterBlock = Block<T, first_of(sizeof(T) == 4 ? Family::kPortableFloat : Family::kPortableHalf)>;
+
+struct OuterParams {
+  Job job;
+  Schedule schedule;
+  const int32_t* offsets;
+};
+
+template <typename T, typename B = OuterBlock<T>>
+__global__ void __launch_bounds__(kThreads, B::kResidents) grouped_outer(const __grid_constant__ OuterParams params) {
+  extern __shared__ __align__(16) uint8_t shared[];
+  // What the host has already arranged is said again here, which spares the compiler every other case.
+  Job job{};
+  job.left = params.job.left, job.right = params.job.right;
+  job.left.layout = job.right.layout = Layout::kCol;
+  job.left.up = job.right.up = nullptr;
+  job.epilogue = {Activation::kPRelu, /*scale=*/1.0f, /*beta=*/0.0f, /*slope=*/1.0f};
+  job.epilogue.out = params.job.epilogue.out;
+  job.out_layout = params.job.out_layout;
+  job.tf32 = params.job.tf32;
+  Tile tile;
+  Scheduler(job, params.schedule).next(tile);
+  await_previous_kernel();
+
+  int begin = 0;
+  for (int group = threadIdx.x % 32; group < tile.batch; group += 32) begin = max(begin, params.offsets[group]);
+  begin = min(int64_t{__reduce_max_sync(kWholeWarp, begin)}, params.job.depth);
+  job.depth = min(int64_t{max(params.offsets[tile.batch], begin)}, params.job.depth) - begin;
+  job.left.data = static_cast<T*>(job.left.data) + begin * job.left.col_stride;
+  job.right.data = static_cast<T*>(job.right.data) + begin * job.right.col_stride;
+  tile.batch = tile.right_batch = tile.first_block = 0;
+  tile.blocks = ceil_div(job.depth, B::kDepth);
+  B(job, tile, shared).run();
+}
+
+}  // namespace
+}  // namespace fusedops::portable
+
+using namespace fusedops;
+
+Status fusedops_grouped_outer(const MatmulProblem* problem, const int32_t* offsets, const Context* context) {
+  Launch launch;
+  FUSEDOPS_TRY(prepare_launch(*context, launch));
+  Job job = job_of(*problem);
+  job.left = operand_of(problem->a, 1, problem->m, problem->k);
+  job.right = operand_of(transposed(problem->b), 1, problem->n, problem->k);
+  for (Operand* operand : {&job.left, &job.right}) {
+    const Repack wish{operand, Layout::kCol};
+    if (operand->layout != Layout::kCol && job.depth > 0) FUSEDOPS_TRY(repack(launch, job.depth, &wish, 1));
+  }
+  return for_element_type(problem->a.dtype, [&](auto type) -> Status {
+    using T = decltype(type);
+    using B = portable::OuterBlock<T>;
+    if (job.batch * ceil_div(problem->m, B::kRows) * ceil_div(problem->n, B::kCols) > INT32_MAX)
+      return "too many tiles";
+    Plan plan{};
+    plan.multicast = plan.split = plan.slices = plan.swizzle = 1;
+    const portable::OuterParams params{job, Schedule::of(job, plan, B::kRows, B::kCols, B::kDepth), offsets};
+    return launch_kernel<portable::grouped_outer<T>>(
+        launch, {params.schedule.units, portable::kThreads, B::kSharedBytes}, params);
+  });
+}

@@ -1,0 +1,14 @@
+#include "integer.cuh"
+
+#include "launchers.h"
+
+namespace fusedops {
+
+Status launch_hopper_integer(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight) {
+  return with_kernel<Family::kHopperInteger>(plan.kernel, [&](auto index) {
+    constexpr int kIndex = decltype(index)::value;
+    return hopper::Integer<hopper::ShapeOf<kIndex>, kKernels[kIndex].depth / 2>::launch(launch, job, plan, weight);
+  });
+}
+
+}  // namespace fusedops

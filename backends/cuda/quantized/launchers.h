@@ -1,0 +1,12 @@
+#pragma once
+
+#include "../launch.h"
+#include "abi.h"
+
+namespace fusedops {
+
+// Of the job's operand that stands for the weight, only the extent counts.
+Status launch_hopper_integer(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight);
+Status launch_hopper_fp8(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight);
+
+}  // namespace fusedops

@@ -1,0 +1,1 @@
+"""Quantised weights: their codes, their packed format, and the product with them."""
