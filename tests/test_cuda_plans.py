@@ -20,7 +20,8 @@ from ops._fused_matmul import fused_matmul, with_preactivation
 
 pytestmark = pytest.mark.cuda
 
-KERNELS = planner.kernel_names() if BACKENDS["cuda"].path and torch.cuda.is_available() else ["none"]
+BUILT = planner.kernel_names() if BACKENDS["cuda"].path and torch.cuda.is_available() else ["none"]
+KERNELS = [name for name in BUILT if "quantized" not in name]  # test_quantized_cuda.py forces the others
 POISON = 0xFF  # as a float of any width, NaN
 SMALL_BLOCK = 1 << 19  # the allocator packs at least three blocks of this size side by side
 
