@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from ._grouped.definition import product_by_tiles
+from ._grouped.product import GroupedProblem, by_definition
 from ._problem import Problem
+from ._quantized.product import QuantizedProblem
 
 
 def lower(program: ExportedProgram) -> ExportedProgram:
@@ -41,9 +44,32 @@ def _product_and_preactivation(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _activate(z, problem.activation, problem.alpha, problem.slope), z
 
 
+def _gated(a: Tensor, b_gate: Tensor, b_up: Tensor, out_dtype: torch.dtype | None) -> tuple[Tensor, Tensor, Tensor]:
+    gate, z = _product_and_preactivation(*Problem(a, b_gate, activation="silu", out_dtype=out_dtype))
+    up, _ = _product_and_preactivation(*Problem(a, b_up, out_dtype=out_dtype))
+    return gate * up, z, up
+
+
+def _grouped(*arguments: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    def product(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+        return product_by_tiles(a.to(dtype), b.to(dtype), offsets)
+
+    return by_definition(GroupedProblem._make(arguments), True, product)
+
+
+def _quantized(*arguments: Any) -> Tensor:
+    problem = QuantizedProblem._make(arguments)
+    return _product_and_preactivation(*problem.dense())[0].to(problem.out_dtype or problem.a.dtype)
+
+
 _STANDARD_FORMS: dict[str, Callable[..., Any]] = {
     "fused_matmul": lambda *arguments: _product_and_preactivation(*arguments)[0],
     "fused_matmul_with_preactivation": _product_and_preactivation,
+    "matmul_gated_silu": lambda *arguments: _gated(*arguments)[0],
+    "matmul_gated_silu_with_products": _gated,
+    "grouped_matmul": lambda *arguments: _grouped(*arguments)[0],
+    "grouped_matmul_with_products": _grouped,
+    "quantized_matmul": _quantized,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "add": torch.add,

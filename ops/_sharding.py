@@ -35,6 +35,15 @@ def _product_rule(arguments: Sequence[Any], weights: Sequence[int], terms: Seque
     return Rule(operands | {i: out[len(out) - arguments[i].dim() :] for i in terms if arguments[i] is not None}, out)
 
 
+def _grouped_rule(arguments: Sequence[Any]) -> Rule:
+    """Only columns can be split: the offsets speak of all rows and all groups."""
+    weight, bias = ("g", SUMMED, "n"), ("g", "n")
+    operands = {1: weight, 4: weight, 3: bias}
+    return Rule(
+        {i: axes[-arguments[i].dim() :] for i, axes in operands.items() if arguments[i] is not None}, ("m", "n")
+    )
+
+
 def _elementwise_rule(arguments: Sequence[Any]) -> Rule:
     operands: dict[int, Axes] = {i: tuple(range(-x.dim(), 0)) for i, x in enumerate(arguments) if isinstance(x, Tensor)}
     return Rule(operands, max(operands.values(), key=len))
@@ -42,6 +51,8 @@ def _elementwise_rule(arguments: Sequence[Any]) -> Rule:
 
 RULES: dict[str, Callable[[Sequence[Any]], Rule]] = {
     "fused_matmul": lambda arguments: _product_rule(arguments, weights=[1], terms=[2, 3, 4]),
+    "matmul_gated_silu": lambda arguments: _product_rule(arguments, weights=[1, 2], terms=[]),
+    "grouped_matmul": _grouped_rule,
     **dict.fromkeys(("tanh", "sigmoid", "add", "add.number"), _elementwise_rule),
 }
 

@@ -70,7 +70,7 @@ def compare(function, tensors, placements, mesh):
 
 
 def check_sharding_rules(mesh):
-    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
     whole, rows, columns = Replicate(), Shard(0), Shard(1)
     a, b, bias, alpha = torch.randn(5, 7), torch.randn(7, 3), torch.randn(3), torch.randn(3)  # all split unevenly
@@ -88,6 +88,14 @@ def check_sharding_rules(mesh):
             lambda a, b, c: ops.matmul(a, b, activation="gelu", scale=0.5, c=c, beta=2), tensors, (*pair, whole), mesh
         )
     assert compare(lambda x, y: ops.tanh(ops.add(x, y)), (b, bias), (rows, whole), mesh) == rows
+    assert compare(ops.matmul_gated_silu, (a, b, -b), (whole, columns, columns), mesh) == columns
+    compare(ops.matmul_gated_silu, (a, b, -b), (columns, rows, rows), mesh)
+
+    def grouped(a, b, bias):
+        offsets = torch.tensor([2, 5], dtype=torch.int32)
+        return ops.grouped_matmul(a, b, offsets if type(a) is torch.Tensor else distribute_tensor(offsets, mesh), bias)
+
+    assert compare(grouped, (a, torch.randn(2, 7, 3), bias), (rows, Shard(2), whole), mesh) == columns
 
 
 def check_sharded_k(mesh):

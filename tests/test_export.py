@@ -18,6 +18,8 @@ class Everything(nn.Module):
         self.convolution = ops.fuse(nn.Sequential(nn.Conv2d(8, 8, 1), nn.PReLU(8)))
         self.linear = ops.nn.LinearPReLU(8, 8, num_parameters=8)
         self.b = nn.Parameter(torch.randn(8, 8) / 3)
+        self.register_buffer("offsets", torch.tensor([1, 7], dtype=torch.int32))
+        self.int4 = ops.quantize(torch.randn(8, 8), "int4")
         for slopes in (self.convolution[1].weight, self.linear.alpha):
             nn.init.uniform_(slopes, -1, 1)
 
@@ -25,6 +27,8 @@ class Everything(nn.Module):
         x = self.linear(self.convolution(x).view(-1, 8, 8))
         x = ops.matmul(x, self.b, self.linear.bias, activation="gelu", scale=0.5, c=x, beta=2.0)
         x = ops.matmul_prelu(x, self.b, None, -0.5)
+        x = ops.matmul(ops.matmul_gated_silu(x, self.b, self.b.t()), self.int4)
+        x = x + ops.grouped_matmul(x[0], torch.stack([self.b, -self.b]), self.offsets, activation="relu")
         return ops.add(ops.add(ops.tanh(x), ops.sigmoid(x)), 1.0) + ops.matmul_sigmoid(x, self.b)
 
 

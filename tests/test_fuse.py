@@ -292,3 +292,9 @@ def test_other_tracers_see_the_original():
 class Block(Parts):
     def forward(self, x):
         return self.prelu(self.a(x))
+
+
+def test_a_traced_model_can_be_fused_and_saved():
+    model, x = torch.fx.symbolic_trace(Block()), torch.randn(5, 6)
+    assert_same(model, ops.fuse(model), x, calls=1)
+    torch.testing.assert_close(pickled(ops.fuse(model))(x), model(x))

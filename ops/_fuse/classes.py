@@ -32,11 +32,12 @@ def fused_class(base: type, sites: SiteKeys) -> type:
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
-        "__reduce_ex__": reduce,
         ORIGIN: base,
         syntax.RUN_PAIR: staticmethod(run_pair),
         syntax.RUN_IN_ORDER: staticmethod(run_in_order),
     }
+    if base.__reduce__ is object.__reduce__ and base.__reduce_ex__ is object.__reduce_ex__:
+        namespace["__reduce_ex__"] = reduce
     for name in {name for name, _ in sites}:
         if name == "forward" and SEQUENTIAL in sites:
             namespace[name] = _sequential_forward
