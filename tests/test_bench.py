@@ -128,9 +128,11 @@ def test_inputs_lie_as_asked():
 
 
 def test_each_compilation_is_planned_once():
-    case = Case(8, 8, 8, family="")
-    tasks = precompile.plan_tasks([case, replace(case, clock="call", family="x")], ["eager", "triton", "compiled"])
-    assert tasks == [("compiled", case), ("triton", case)]
+    case = Case(256, 256, 256, family="")
+    tasks = precompile.plan_tasks(
+        [case, replace(case, clock="call", family="x"), replace(case, m=8)], ["triton", "compiled"]
+    )
+    assert tasks == [("compiled", case), ("compiled", replace(case, m=8)), ("triton", case)]
 
 
 def test_command(tmp_path, capsys):

@@ -18,12 +18,14 @@ Task = tuple[str, Case]
 def plan_tasks(cases: Sequence[Case], peers: Sequence[str]) -> list[Task]:
     """Each compilation once, with Triton's short ones last."""
     tasks = dict.fromkeys(
-        (name, replace(case, family="", clock="device"))
-        for case in cases
-        for name in (OURS, *peers)
-        if needs_compiling(name, case)
+        (name, _representative(name, case)) for case in cases for name in (OURS, *peers) if needs_compiling(name, case)
     )
     return sorted(tasks, key=lambda task: task[0] == "triton")
+
+
+def _representative(contender: str, case: Case) -> Case:
+    case = replace(case, family="", clock="device")
+    return replace(case, m=256, n=256, k=256) if contender == "triton" else case  # its kernels serve every size
 
 
 def compile_all(tasks: Sequence[Task], device: torch.device, jobs: int) -> Iterator[None]:
@@ -42,7 +44,8 @@ def _start_worker() -> None:
 
 
 def _compile(contender: str, case: Case, device: torch.device) -> None:
-    torch.compiler.reset()
+    if contender != "triton":
+        torch.compiler.reset()
     if device.index is not None:
         torch.accelerator.set_device_index(device)
     with settings(case, device):
