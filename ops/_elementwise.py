@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import compute_elementwise_output_strides
 from torch.compiler import is_dynamo_compiling
 
 from ._accuracy import assert_within
@@ -133,8 +134,16 @@ def _compute_add_number(x: Tensor, y: float) -> Tensor:
 
 
 def _fake_add(x: Tensor, y: Tensor) -> Tensor:
+    # A fake x + y would take shortcuts that give some views other strides than the real one has.
     _check_add(x, y)
-    return x + y
+    shape = torch.broadcast_shapes(x.shape, y.shape)
+
+    def broadcast(each: Tensor) -> Tensor:
+        added = len(shape) - each.dim()
+        return each.as_strided(shape, (0,) * added + each.expand(shape).stride()[added:])
+
+    strides = compute_elementwise_output_strides(broadcast(x), broadcast(y))
+    return (y if x.is_cpu else x).new_empty_strided(shape, strides, dtype=torch.result_type(x, y))
 
 
 def _vmap_add(_: Any, in_dims: tuple[int | None, int | None], x: Tensor, y: Tensor) -> tuple[Tensor, int]:
@@ -158,16 +167,16 @@ def _define_activation(op: str, compute: Callable[[Tensor], Tensor]) -> Callable
     def chain_rule(ctx: Any, change: Tensor) -> Tensor:
         return getattr(torch.ops.aten, f"{op}_backward")(change, *ctx.saved_tensors)
 
-    function = define(
+    operator: Callable[[Tensor], Tensor] = define(
         f"{op}(Tensor x) -> Tensor",
         compute,
         partial(_fake_unary, op),
         setup_context=save_output,
         backward=chain_rule,
         jvp=chain_rule,
-        vmap=lambda _, in_dims, x: (function(x), in_dims[0]),
+        vmap=lambda _, in_dims, x: (operator(x), in_dims[0]),
     )
-    return function
+    return operator
 
 
 _tanh = _define_activation("tanh", _compute_tanh)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matmul_cases import DTYPES
+from torch._subclasses import FakeTensorMode
 from wavefront_model import KERNEL_DEVICES, on_device
 
 import ops
@@ -90,6 +91,17 @@ def test_add_of_any_views(shape, data, where):
         return draw_view(data, [data.draw(st.sampled_from([size, size, size, 1])) for size in kept], where)
 
     assert_sum(operand(), operand())
+
+
+@settings(max_examples=100)
+@given(shape=shapes, data=st.data())
+@pytest.mark.parametrize("where", ["cpu", *KERNEL_DEVICES], indirect=True)
+def test_the_compiler_is_told_the_real_strides(shape, data, where):
+    x = draw_view(data, shape, where)
+    y = draw_view(data, [data.draw(st.sampled_from([size, size, 1])) for size in shape], where)
+    mode = FakeTensorMode()
+    for op, arguments in [(ops.sigmoid, [x]), (ops.add, [x, y]), (ops.add, [y, x]), (lambda x: ops.add(x, 2), [x])]:
+        assert_same_format(op(*map(mode.from_tensor, arguments)), op(*arguments))
 
 
 @pytest.mark.parametrize(("x_dtype", "y_dtype"), list(product(DTYPES, DTYPES)))

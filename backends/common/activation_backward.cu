@@ -7,6 +7,7 @@
 namespace fusedops::backward {
 namespace {
 
+constexpr int kResidentBlocks = 4;  // caps the registers; with fewer blocks, too few loads are in flight
 constexpr int kFinishThreads = 1024;
 
 struct Arguments {
@@ -125,7 +126,7 @@ __device__ __forceinline__ void store_sums(const ColumnSums& target, int64_t ind
 }
 
 template <typename T, int kWidth>
-__global__ __launch_bounds__(kThreads, BW_MIN) void activation_backward_kernel(const Arguments arguments) {
+__global__ __launch_bounds__(kThreads, kResidentBlocks) void activation_backward_kernel(const Arguments arguments) {
   __shared__ float exchange[2 * kWidth][kThreads];
   const Plan& plan = arguments.plan;
   uint32_t tile = block_index();

@@ -20,7 +20,7 @@ __device__ __forceinline__ float hardware_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-#elif defined(__HIP_DEVICE_COMPILE__)
+#elif defined(__HIP_DEVICE_COMPILE__) && __clang_major__ >= 17
 __device__ __forceinline__ float hardware_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 __device__ __forceinline__ float hardware_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 #else

@@ -11,20 +11,12 @@
 #include "divisor.cuh"
 #include "pack.cuh"
 
-#ifndef BW_BLOCKS
-#define BW_BLOCKS 2048
-#define BW_DEPTH 2
-#define BW_SCALAR 8
-#define BW_SLOTS 32
-#define BW_MIN 1
-#endif
-
 namespace fusedops::backward {
 
 constexpr int kThreads = 256;
 
 // Packs that a thread has in flight: one round of its walk.
-__host__ __device__ constexpr int depth_for(int width) { return width == 1 ? BW_SCALAR : BW_DEPTH; }
+__host__ __device__ constexpr int depth_for(int width) { return width == 1 ? 8 : 2; }
 
 // A matrix, with its strides from one pack to the next along each of the plan's axes.
 struct Operand {
@@ -112,7 +104,6 @@ inline int64_t shape_block(Plan& plan, int64_t slots, bool spans_fixed_axis) {
 }
 
 inline Plan make_plan(ActivationBackwardProblem problem) {
-  constexpr int64_t kTargetBlocks = BW_BLOCKS;
   constexpr int64_t kSmallPacks = 1 << 17, kSmallRounds = 6;  // within these, a second launch costs more than it saves
   constexpr int kSectorBytes = 32;
 
@@ -132,7 +123,7 @@ inline Plan make_plan(ActivationBackwardProblem problem) {
   int64_t walk_chunks = 1;
   if (plan.all_slots * plan.all_fixed * plan.all_walked > kSmallPacks * (plan.width == 1 ? 4 : 1) ||
       rounds > kSmallRounds || plan.fixed_blocks.value > 1 || (problem.single_slope && plan.tiles.value > 1)) {
-    int64_t slots = !plan.rows_dense ? 1 : plan.width == 1 ? 128 : BW_SLOTS;
+    int64_t slots = !plan.rows_dense ? 1 : plan.width == 1 ? 128 : 32;
     if (plan.rows_dense && plan.all_slots < 2 * slots) slots = plan.all_slots;
     if (grad_stride > 1) slots = kSectorBytes / element_bytes;  // a block then reads whole sectors along both axes
     // The walk takes the axis that leaves a thread more to do. A dense axis is first spread over a block's lanes.
@@ -140,7 +131,8 @@ inline Plan make_plan(ActivationBackwardProblem problem) {
     set_axes(problem, plan, walks_batches);
     rounds = shape_block(plan, slots, plan.rows_dense || walks_batches);
     const int64_t blocks = int64_t{plan.tiles.value} * plan.fixed_blocks.value;
-    walk_chunks = std::min<int64_t>(ceil_div(rounds, 2), ceil_div(kTargetBlocks, blocks));
+    const int64_t target_blocks = plan.width == 1 ? 2048 : 1024;  // a few rounds of a large card
+    walk_chunks = std::min<int64_t>(ceil_div(rounds, 2), ceil_div(target_blocks, blocks));
   }
   plan.steps = std::min<int64_t>(ceil_div(rounds, walk_chunks), 1 << 12) * depth_for(plan.width);
   plan.chunks = plan.fixed_blocks.value * ceil_div(plan.all_walked, int64_t{plan.steps} * plan.walk_lanes);

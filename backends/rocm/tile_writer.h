@@ -59,7 +59,10 @@ __device__ __forceinline__ void finish_run(const Destination& destination, Lanes
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     values[i] = scale_and_bias(epilogue, sums[i], terms[i]);
-    if (epilogue.c.data) values[i] = add_c(epilogue, values[i], batch, row + i * transposed, col + i * !transposed);
+    if (const Matrix& c = epilogue.c; c.data) {
+      const int64_t offset = offset_of(c, batch, row + i * transposed, col + i * !transposed);
+      values[i] = add_c(epilogue, values[i], load_as_float(c.data, c.dtype, offset));
+    }
   }
   const int64_t offset = offset_of(epilogue.out, batch, row, col);
   if (epilogue.preactivation) store_run(epilogue.preactivation, epilogue.out.dtype, offset, values);
