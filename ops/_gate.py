@@ -38,8 +38,9 @@ def _by_definition(grad: Tensor, z: Tensor, up: Tensor, activation: str) -> tupl
 
 
 def _trial(device: torch.device) -> None:
-    values = torch.linspace(-4, 4, 3 * 136).view(136, 3).t().bfloat16()
-    found, expected = _compute(*values.to(device), "silu"), _by_definition(*values.double(), "silu")
+    grad, z, up = torch.linspace(-4, 4, 3 * 136).view(136, 3).t().bfloat16()
+    found = _compute(grad.to(device), z.to(device), up.to(device), "silu")
+    expected = _by_definition(grad.double(), z.double(), up.double(), "silu")
     for result, exact in zip(found, expected, strict=True):
         assert_within(result, exact, 1e-3)
 

@@ -34,8 +34,12 @@ def matmul_gated_silu(
         raise TypeError(f"{_OP}: out_dtype must be a torch.dtype or None, got {out_dtype!r}")
     if isinstance(b_gate, QuantizedWeight) and isinstance(b_up, QuantizedWeight):
         return _quantized(a, b_gate, b_up, out_dtype)
-    for name, weight in (("b_gate", b_gate), ("b_up", b_up)):
-        check_tensor(_OP, name, weight)
+    if isinstance(b_gate, QuantizedWeight) or isinstance(b_up, QuantizedWeight):
+        raise TypeError(f"{_OP}: b_gate and b_up must both be quantised or both be tensors")
+    check_tensor(_OP, "b_gate", b_gate)
+    check_tensor(_OP, "b_up", b_up)
+    if torch._C._are_functorch_transforms_active():
+        return _from_dense_products(*_autocast(a, b_gate, b_up, out_dtype))
     return gated_matmul(a, b_gate, b_up, out_dtype)
 
 
@@ -76,7 +80,7 @@ def _trial(device: torch.device) -> None:
 _KERNEL = Kernel("gated_matmul", backends=("cuda",), trial=_trial)
 
 
-def _run(a: Tensor, b_gate: Tensor, b_up: Tensor, out_dtype: torch.dtype | None, keep: bool) -> tuple[Tensor, Any, Any]:
+def _run(keep: bool, a: Tensor, b_gate: Tensor, b_up: Tensor, out_dtype: torch.dtype | None) -> tuple[Any, ...]:
     operands, shape = [a, b_gate, b_up], None
     # The binding makes its own cheap checks of the tensors; whatever it refuses is checked here below.
     if out_dtype is not None or b_gate.dim() > 2:
@@ -90,7 +94,7 @@ def _run(a: Tensor, b_gate: Tensor, b_up: Tensor, out_dtype: torch.dtype | None,
     if results is not None and results[0] is not None:
         if b_gate.dim() == 2:
             return results
-        return tuple(None if x is None else torch.ops.aten._unsafe_view(x, shape) for x in results)  # type: ignore[return-value]
+        return tuple(None if x is None else torch.ops.aten._unsafe_view(x, shape) for x in results)
     _check(a, b_gate, b_up, out_dtype)
     return _gate.finish(widen(a) @ widen(b_gate), widen(a) @ widen(b_up), "silu", out_dtype or a.dtype, keep)
 
@@ -136,11 +140,11 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         with torch._C._DisableAutocast():
             part = fused_matmul(*Problem(dz, b_gate.mT, caller=_OP))
             da = fused_matmul(*Problem(dup, b_up.mT, c=part, caller=_OP)).sum_to_size(a.shape)
-    dgate, dup = (
+    dgate, db_up = (
         summed_product(rows.mT, grad, weight.shape, is_transposed(weight), 1.0, "matmul", _OP) if wanted else None
         for grad, weight, wanted in ((dz, b_gate, wants[1]), (dup, b_up, wants[2]))
     )
-    return da, dgate, dup, None
+    return da, dgate, db_up, None
 
 
 _SCHEMA = "(Tensor a, Tensor b_gate, Tensor b_up, ScalarType? out_dtype)"
@@ -148,9 +152,8 @@ _RULES: dict[str, Any] = {"setup_context": _setup_context, "backward": _backward
 
 gated_matmul = define(
     f"matmul_gated_silu{_SCHEMA} -> Tensor",
-    lambda *arguments: _run(*arguments, False)[0],
+    lambda *arguments: _run(False, *arguments)[0],
     _fake,
-    vmap=lambda info, axes, *arguments: (torch.vmap(_from_dense_products, axes)(*arguments), 0),
     redirect=_differentiable,
     **_RULES,
 )
@@ -158,7 +161,7 @@ gated_matmul = define(
 # What training calls. The two products are outputs so that second derivatives can flow through them.
 _with_products = define(
     f"matmul_gated_silu_with_products{_SCHEMA} -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: _run(*arguments, True),
+    lambda *arguments: _run(True, *arguments),
     lambda *arguments: tuple(_fake(*arguments) for _ in range(3)),
     **_RULES,
 )

@@ -118,15 +118,15 @@ def by_definition(
     owner = definition.group_of(torch.arange(z.shape[0], device=a.device), definition.borders(offsets, z.shape[0])[1:])
     if bias is not None:
         z = z + definition.gather(bias.expand(b.shape[0], -1), owner)
-    out, *kept = _gate.finish(z, up, activation, out_dtype or a.dtype, keep)
-    return torch.where(owner[:, None] < b.shape[0], out, 0), *kept
+    out, kept_z, kept_up = _gate.finish(z, up, activation, out_dtype or a.dtype, keep)
+    return torch.where(owner[:, None] < b.shape[0], out, 0), kept_z, kept_up
 
 
 def _trial(device: torch.device) -> None:
-    a, b, bias = Case(70, 72, 136, torch.bfloat16, b_batch=(3,)).build()[:3]
+    a, b = Case(70, 72, 136, torch.bfloat16, b_batch=(3,)).build()[:2]
     offsets = torch.tensor([9, 9, 66], dtype=torch.int32)
     for op, operands, options in (
-        (_grouped, (a, b, offsets, bias), (None, None, "gelu", None)),
+        (_grouped, (a, b, offsets, b[:, 0]), (None, None, "gelu", None)),
         (_outer, (a, a, offsets), (None,)),
     ):
         expected = op(*(x.double() if x.is_floating_point() else x for x in operands), *options)

@@ -43,7 +43,7 @@ class QuantizedProblem(NamedTuple):
         return dequantize(self.codes, self.scales, self.kind, self.group_size, self.a.shape[-1], self.n)
 
     def with_operands(self, a: Tensor, b: Tensor) -> Problem:
-        return Problem(a, b, *self[3:6], *self[10:15], False, "off", self.caller)
+        return Problem._make([a, b, *self[3:6], *self[10:15], False, "off", self.caller])
 
     def dense(self) -> Problem:
         """The same product on the values that the codes stand for."""
@@ -51,7 +51,8 @@ class QuantizedProblem(NamedTuple):
         if self.kind != "fp8":
             return self.with_operands(a, b)
         wide = torch.promote_types(a.dtype, torch.float32)
-        a, b, bias, alpha, c = (x if x is None else x.to(wide) for x in (round_to_fp8(a), b, *self[3:6]))
+        a, b = round_to_fp8(a).to(wide), b.to(wide)
+        bias, alpha, c = (None if term is None else term.to(wide) for term in self[3:6])
         return self._replace(bias=bias, alpha=alpha, c=c, out_dtype=None).with_operands(a, b)
 
 
@@ -94,14 +95,6 @@ def _by_definition(problem: QuantizedProblem) -> Tensor:
     return fused_matmul(*problem.dense()).to(problem.out_dtype or problem.a.dtype)
 
 
-def assert_accurate(out: Tensor, problem: QuantizedProblem) -> None:
-    """The accuracy promise, against the dequantised operands."""
-    dense = problem.dense()
-    expected = reference(dense)
-    # The fp8 tensor cores keep only about 14 bits of a group's sum, and so get TF32's allowance of 2^-9.
-    assert_within(out, expected, error_bound(dense, expected, tf32=problem.kind == "fp8"))
-
-
 def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
@@ -112,7 +105,10 @@ def _trial(device: torch.device) -> None:
         weight = quantize(b, kind)
         options = (kind, 128, 72, False, "prelu", 0.0, 1.0, 1.0, None, "matmul_prelu")
         problem = QuantizedProblem(a, weight.codes, weight.scales, bias, alpha, None, *options)
-        assert_accurate(_compute(*problem) if _is_hopper(device) else _by_definition(problem), problem)
+        expected = reference(dense := problem.dense())
+        # The fp8 tensor cores keep only about 14 bits of a group's sum, and so get TF32's allowance of 2^-9.
+        bound = error_bound(dense, expected, tf32=kind == "fp8")
+        assert_within(_compute(*problem) if _is_hopper(device) else _by_definition(problem), expected, bound)
 
 
 class _HopperKernel(Kernel):

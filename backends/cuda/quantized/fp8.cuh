@@ -18,7 +18,7 @@ struct Fp8 {
   static constexpr int kTokens = kSwapped ? S::kCols : S::kRows, kColumns = kSwapped ? S::kRows : S::kCols;
   static constexpr int kStrips = ceil_div(kColumns, kStrip), kWidth = kSwapped ? S::kCols : kStrip;  // of one product
   static constexpr int kLeftBytes = S::kRows * kFp8Depth;
-  static constexpr int kStageBytes = kLeftBytes + S::kCols * kFp8Depth, kBytesPerFill = kStageBytes;
+  static constexpr int kStageBytes = kLeftBytes + S::kCols * kFp8Depth, kBytesPerFill = kPromisedBytes;
   static_assert(S::kBlocks == 1 && !S::kPingPong && (!kSwapped || kStrips == 1));
 
   struct alignas(16) Scales {
@@ -27,35 +27,62 @@ struct Fp8 {
     float of_column[kColumns];  // only in a tile's last stage
   };
   struct Operands {
-    OperandCopy left, right;
+    CUtensorMap left, right;  // they count pairs of codes
     Fp8Rows a;
     const float* weight_scales;
     int strips, steps;  // of the whole weight
-    int prefetch_blocks;
+    int right_bytes, prefetch_blocks;
     bool short_groups;
   };
 
-  static __device__ __forceinline__ void fill(const Operands& operands, const Job&, const Tile& tile, int block,
-                                              const StageFill& to) {
-    const int token = kSwapped ? tile.col : tile.row, column = kSwapped ? tile.row : tile.col;
-    // Scales that are not loaded belong to results that are never stored.
-    if (const int tokens = min(kTokens, operands.a.padded_rows - token); tokens > 0) {
-      copy_extra(to, to.scales, operands.a.scales + int64_t{block} * operands.a.padded_rows + token, tokens * 4);
+  // What is not loaded belongs to results that are never stored.
+  struct Loader {
+    static constexpr int kKeptBytes = 0;
+    const Operands& operands;
+    const bool to_pair;
+    const int row, col, right_offset, last_block;
+    int block, token_bytes, strips;
+    const float *of_token, *first_strip;
+
+    __device__ Loader(const Operands& operands, const Job&, const Tile& tile, int multicast, int rank)
+        : operands(operands),
+          to_pair(S::kTeams > 1 && multicast > 1),
+          row(tile.row),
+          col(tile.col),
+          right_offset(to_pair ? rank * S::kCols / 2 : 0),
+          last_block(tile.first_block + tile.blocks - 1),
+          block(tile.first_block) {
+      const int token = kSwapped ? col : row, strip = (kSwapped ? row : col) / kStrip;
+      token_bytes = min(kTokens, max(operands.a.padded_rows - token, 0)) * 4;
+      strips = min(kStrips, operands.strips - strip);
+      of_token = operands.a.scales + int64_t{block} * operands.a.padded_rows + token;
+      first_strip = operands.weight_scales + int64_t{strip} * (operands.steps + kStrip);
     }
+
+    __device__ __forceinline__ void fill(const StageFill& to) {
+      const Corner left{block * kFp8Depth / 2, row, 0}, right{left.inner, col + right_offset, 0};
+      if (to.prefetch_only) {
+        prefetch_box(kSwapped ? operands.left : operands.right, kSwapped ? left : right);
+      } else {
+        const int column_bytes = block == last_block ? kColumns / kStrips * 4 : 0;
+        expect_extra(to,
+                     kLeftBytes + operands.right_bytes + token_bytes + strips * (16 + column_bytes) - kBytesPerFill);
+        load_box(to.stage, operands.left, left, to.barrier, false);
+        load_box(to.stage + kLeftBytes + right_offset * kFp8Depth, operands.right, right, to.barrier, to_pair);
+        if (token_bytes) copy_bytes(to, to.scales, of_token, token_bytes);
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i) {
-      if (column / kStrip + i >= operands.strips) break;
-      const float* strip = operands.weight_scales + int64_t{column / kStrip + i} * (operands.steps + kStrip);
-      copy_extra(to, to.scales + offsetof(Scales, of_step) + i * 16, strip + block * 4, 16);
-      if (block == tile.first_block + tile.blocks - 1) {
-        copy_extra(to, to.scales + offsetof(Scales, of_column) + i * kStrip * 4,
-                   strip + operands.steps + column % kStrip, kColumns / kStrips * 4);
+        for (int i = 0; i < kStrips; ++i) {
+          if (i >= strips) break;
+          const float* strip = first_strip + i * (operands.steps + kStrip);
+          copy_bytes(to, to.scales + offsetof(Scales, of_step) + i * 16, strip + block * 4, 16);
+          if (!column_bytes) continue;
+          copy_bytes(to, to.scales + offsetof(Scales, of_column) + i * kStrip * 4,
+                     strip + operands.steps + (kSwapped ? row % kStrip : 0), column_bytes);
+        }
       }
+      ++block, of_token += operands.a.padded_rows;
     }
-    const int pairs = block * kFp8Depth / 2;  // the maps count pairs of codes
-    copy_operand(to, 0, operands.left, operands.left.map, tile.row, pairs, 0, false);
-    copy_operand(to, kLeftBytes, operands.right, operands.right.map, tile.col, pairs, 0, to.multicast > 1);
-  }
+  };
 
   // Where a thread's sum number i lies in the tile.
   static __device__ int row_of(const Consumer<Fp8>& consumer, int i) {
@@ -135,17 +162,17 @@ struct Fp8 {
     operands.weight_scales = reinterpret_cast<const float*>(weight.scales);
     operands.strips = sizes.strips;
     operands.steps = sizes.depth / 32;
-    operands.prefetch_blocks = knob(7, S::kStages);
+    operands.prefetch_blocks = knob(7, 2);
     operands.short_groups = weight.group_size && weight.group_size < kFp8Depth;
-    Job in_pairs = job;
-    in_pairs.depth = sizes.depth / 2;
-    const auto encode = [&](OperandCopy& copy, const Operand& side, int tile_extent, int parts) {
+    const auto encode = [&](CUtensorMap& map, const Operand& side, int box_rows) {
       void* codes = &side == &a ? operands.a.codes : const_cast<uint8_t*>(weight.codes);
-      const Operand pairs{{codes, 0, in_pairs.depth, 1, DType::kFloat16}, 1, side.extent, Layout::kRow};
-      return encode_operand(copy, pairs, in_pairs, tile_extent, kFp8Depth / 2, parts);
+      const int64_t pairs = sizes.depth / 2;
+      return encode_map(map, {codes, 0, pairs, 1, DType::kFloat16}, 1, side.extent, pairs, box_rows, kFp8Depth);
     };
-    FUSEDOPS_TRY(encode(operands.left, job.left, S::kRows, 1));
-    FUSEDOPS_TRY(encode(operands.right, job.right, S::kCols, plan.multicast));
+    const int box_rows = right_box_rows<S>(job, plan);
+    operands.right_bytes = box_rows * plan.multicast * kFp8Depth;
+    FUSEDOPS_TRY(encode(operands.left, job.left, S::kRows));
+    FUSEDOPS_TRY(encode(operands.right, job.right, box_rows));
     return launch_gemm(launch, job, plan, kFp8Depth, params);
   }
 };

@@ -11,57 +11,77 @@
 namespace fusedops::hopper {
 
 // A stage holds a's tile, then the codes of each strip of 64 rows. It is kInt4Depth deep, or as many bytes of int8.
-template <typename S, int kInt4Depth, int kBatchSteps = 4>
+template <typename S, int kInt4Depth, int kBatchSteps = 4, int kPending = 1, bool kTurns = false>
 struct Integer {
   using Shape = S;
   static constexpr int depth_for(int bits) { return integer_stage_depth(kInt4Depth, bits); }
   static constexpr int kStrips = S::kRows / 64, kStripBytes = depth_for(8) * 64;
   static constexpr int kSlabBytes = S::kCols * 128, kRightBytes = kInt4Depth / 64 * kSlabBytes;
   static constexpr int kStageBytes = kRightBytes + kStrips * kStripBytes;
-  // No copy, not even an early one from the other block of a pair, can match one byte and so complete the barrier.
-  static constexpr int kBytesPerFill = 1;
+  static constexpr int kBytesPerFill = kPromisedBytes;
   static_assert(!S::kPingPong);
 
   struct alignas(16) Scales {
     uint2 of[kStrips][kInt4Depth / 32][32];
   };
   struct Operands {
-    OperandCopy right;
+    CUtensorMap a;
     const uint8_t *codes, *scales;
     int64_t strip_code_bytes, strip_scale_bytes;
     int bits, block_depth, group_shift;  // depth >> group_shift is the group that a depth lies in
-    int block_code_bytes, block_scale_bytes, prefetch_blocks, skip;
+    int block_a_bytes, block_code_bytes, block_scale_bytes, prefetch_blocks, skip;
   };
 
-  static __device__ __forceinline__ void fill(const Operands& operands, const Job&, const Tile& tile, int block,
-                                              const StageFill& to) {
-    const int depth = block * operands.block_depth;
-    // Stale codes past the end of K decode to finite values, and meet zeros of a. Stale rows are never stored.
-    const int strips = kStrips == 1 ? 1 : min(kStrips, ceil_div(max(int(tile.row_end - tile.row), 0), 64));
-    const int64_t strip = static_cast<uint32_t>(tile.row) / 64, done = int64_t{block} * operands.block_code_bytes;
-    const int code_bytes = min(int64_t{operands.block_code_bytes}, operands.strip_code_bytes - done);
-    const uint8_t* codes = operands.codes + strip * operands.strip_code_bytes + done;
-    const uint8_t* scales = operands.scales + strip * operands.strip_scale_bytes +
-                            int64_t{depth >> operands.group_shift} * PackedSizes::kGroupBytes;
-    if (!to.prefetch_only) {
-      expect_extra(
-          to, strips * (code_bytes + operands.block_scale_bytes) + operands.right.slabs * kSlabBytes - kBytesPerFill);
+  // Stale codes past the end of K decode to finite values, and meet zeros of a. Stale rows and columns are not stored.
+  struct Loader {
+    static constexpr int kKeptBytes = 0;
+    const Operands& operands;
+    const bool to_pair;
+    const int strips, a_offset;
+    Corner at;
+    const uint8_t *codes, *scales;
+    int64_t codes_left;
+
+    __device__ Loader(const Operands& operands, const Job&, const Tile& tile, int multicast, int rank)
+        : operands(operands),
+          to_pair(S::kTeams > 1 && multicast > 1),
+          strips(kStrips == 1 ? 1 : min(kStrips, ceil_div(max(int(tile.row_end - tile.row), 0), 64))),
+          a_offset(to_pair ? rank * kSlabBytes / 2 : 0),
+          at{tile.first_block * operands.block_depth, int(tile.col) + a_offset / 128, 0} {
+      const int64_t strip = uint32_t(tile.row) / 64, skipped = int64_t{tile.first_block} * operands.block_code_bytes;
+      codes = operands.codes + strip * operands.strip_code_bytes + skipped;
+      codes_left = operands.strip_code_bytes - skipped;
+      scales = operands.scales + strip * operands.strip_scale_bytes;
     }
+
+    __device__ __forceinline__ void fill(const StageFill& to) {
+      const int code_bytes = min(int64_t{operands.block_code_bytes}, codes_left);
+      const uint8_t* group = scales + int64_t{at.inner >> operands.group_shift} * PackedSizes::kGroupBytes;
+      expect_extra(to, strips * (code_bytes + operands.block_scale_bytes) + operands.block_a_bytes - kBytesPerFill);
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i, codes += operands.strip_code_bytes, scales += operands.strip_scale_bytes) {
-      if (i >= strips) break;
-      copy_bytes(to, to.stage + kRightBytes + i * kStripBytes, codes, code_bytes);
-      copy_bytes(to, to.scales + i * sizeof(Scales::of[0]), scales, operands.block_scale_bytes);
+      for (int i = 0; i < kStrips; ++i) {
+        if (i >= strips) break;
+        copy_bytes(to, to.stage + kRightBytes + i * kStripBytes, codes + i * operands.strip_code_bytes, code_bytes);
+        copy_bytes(to, to.scales + i * sizeof(Scales::of[0]), group + i * operands.strip_scale_bytes,
+                   operands.block_scale_bytes);
+      }
+      if (to.prefetch_only) prefetch_map(operands.a);
+#pragma unroll
+      for (int slab = 0; slab < kInt4Depth / 64; ++slab) {
+        if (to.prefetch_only || (slab >= depth_for(8) / 64 && operands.bits == 8)) break;
+        load_box(to.stage + slab * kSlabBytes + a_offset, operands.a, {at.inner + slab * 64, at.outer, 0}, to.barrier,
+                 to_pair);
+      }
+      at.inner += operands.block_depth, codes += code_bytes, codes_left -= code_bytes;
     }
-    if (!to.prefetch_only)
-      copy_operand(to, 0, operands.right, operands.right.map, tile.col, depth, 0, to.multicast > 1);
-  }
+  };
 
   // Decodes a batch of steps while the tensor cores work on the one before it.
   template <typename T, int kBits>
   static __device__ __forceinline__ void multiply_as(int group_shift, Consumer<Integer>& consumer, int blocks,
                                                      typename S::Sums& sums) {
-    constexpr int kSteps = depth_for(kBits) / 16, kMostGroups = kSteps / 2, kBatch = std::min(kSteps / 2, kBatchSteps);
+    constexpr int kSteps = depth_for(kBits) / 16, kMostGroups = kSteps / 2,
+                  kBatch = std::min(kSteps / (kPending + 1), kBatchSteps);
     constexpr Input kInput = std::is_same_v<T, __half> ? Input::kFloat16 : Input::kBFloat16;
     constexpr int kWordsPerStep = kBits / 4, kVectors = kSteps * kWordsPerStep / 4;
     const int thread = threadIdx.x % 128, first_strip = consumer.team_row() / 64;
@@ -91,6 +111,7 @@ struct Integer {
         for (int step = first; step < first + kBatch; ++step) {
           Decoder<T, kBits>(groups[i][step / 2]).decode(fragments[step - first], &words[i][step * kWordsPerStep]);
         }
+        if constexpr (kTurns) consumer.await_turn();
         begin_products();
 #pragma unroll
         for (int step = first; step < first + kBatch; ++step) {
@@ -99,8 +120,9 @@ struct Integer {
                                                            slab + step % 4 * kDepthStep<false>, step > 0 || block > 0);
         }
         commit_products();
-        await_products<1>();
-        if (batch == 0 && block > 0) consumer.release(previous);
+        if constexpr (kTurns) consumer.pass_turn();
+        await_products<kPending>();
+        if (batch == kPending - 1 && block > 0) consumer.release(previous);
       }
       previous = consumer.stage;
       consumer.advance();
@@ -139,10 +161,11 @@ struct Integer {
     operands.group_shift = weight.group_size ? __builtin_ctz(weight.group_size) : 31;
     operands.block_code_bytes = depth * 64 * operands.bits / 8;
     operands.block_scale_bytes = std::max(depth >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
-    operands.prefetch_blocks = knob(7, S::kStages);
-    operands.skip = knob(6, 0);
-    FUSEDOPS_TRY(encode_operand(operands.right, job.right, job, S::kCols, depth, plan.multicast));
-    if (operands.skip & 1) operands.right.slabs = 1;
+    operands.prefetch_blocks = knob(7, 2);
+    operands.skip = knob(5, 0);
+    const int box_rows = right_box_rows<S>(job, plan);
+    operands.block_a_bytes = box_rows * plan.multicast * depth * 2;
+    FUSEDOPS_TRY(encode_map(operands.a, job.right, 1, job.right.extent, job.depth, box_rows, 128));
     return launch_gemm(launch, job, plan, depth, params);
   }
 };
