@@ -10,7 +10,7 @@ from ops.bench.timing import measure
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def print_times(what: str, before: Callable[[], object], after: Callable[[], object], seconds: float = 0.5) -> None:
+def print_times(what: str, before: Callable[[], object], after: Callable[[], object], seconds: float = 0.2) -> None:
     """Wall-clock time from Python: the median of turns that the two take."""
     original, fused = (time / 1000 for time in measure([[before], [after]], DEVICE, False, seconds))
     where = describe_machine(DEVICE)["device"]

@@ -58,7 +58,7 @@ def main() -> None:
     print(f"loss over {args.steps} steps: {before[0]:.5f} to {before[-1]:.5f} before, to {after[-1]:.5f} after")
     if not math.isclose(before[-1], after[-1], rel_tol=2e-3):
         raise SystemExit("the losses differ")
-    print_times(f"a training step at batch {args.batch}", *steps, seconds=0.2)
+    print_times(f"a training step at batch {args.batch}", *steps)
 
 
 if __name__ == "__main__":

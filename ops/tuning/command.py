@@ -78,7 +78,7 @@ def _check(cases: list[Case], device: torch.device) -> None:
     if not cases:
         raise ValueError("nothing to tune: give MxNxK, --csv, --family or --sweep")
     for case in cases:
-        if case.op in ELEMENTWISE or OPERATIONS[case.op].weight_bits:
+        if case.op in ELEMENTWISE:
             raise ValueError(f"{case.op} has no plans to choose between")
         if case.way not in ("inference", "autocast") or case.clock != "device":
             raise ValueError(f"tuning compares the device time of one product, which {case.label!r} is not")
