@@ -62,7 +62,7 @@ struct MatmulProblem {
 
 // Optional parts of a product, for backends that export fusedops_matmul_extended.
 struct MatmulExtension {
-  // Gating: out = activation(z) * (a @ b_up). b_up has the shape and dtype of b. Excludes `c` and `preactivation`.
+  // Gating: out = activation(z) * (a @ b_up). b_up has the shape and dtype of b. Excludes `c`.
   Matrix b_up;
   // Grouping (batch is 1): rows [offsets[g - 1], offsets[g]) of `a` meet matrix g of b, b_up, bias and alpha. Each
   // offset is clamped between the one before it and m. Rows past the last offset are zero in every output.

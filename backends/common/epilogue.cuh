@@ -29,16 +29,14 @@ __device__ __forceinline__ float scale_and_bias(const Epilogue& epilogue, float 
   return fmaf(epilogue.scale, product, terms.bias);
 }
 
-__device__ __forceinline__ float add_c(const Epilogue& epilogue, float z, int64_t batch, int64_t row, int64_t col) {
-  const Matrix& c = epilogue.c;
-  return fmaf(epilogue.beta, load_as_float(c.data, c.dtype, offset_of(c, batch, row, col)), z);
-}
+__device__ __forceinline__ float add_c(const Epilogue& epilogue, float z, float c) { return fmaf(epilogue.beta, c, z); }
 
 // The whole epilogue for one element. `gate` multiplies the activation's result.
 __device__ __forceinline__ void finish_element(const Epilogue& epilogue, float product, ColumnTerms terms,
                                                int64_t batch, int64_t row, int64_t col, float gate = 1.0f) {
   float z = scale_and_bias(epilogue, product, terms);
-  if (epilogue.c.data) z = add_c(epilogue, z, batch, row, col);
+  const Matrix& c = epilogue.c;
+  if (c.data) z = add_c(epilogue, z, load_as_float(c.data, c.dtype, offset_of(c, batch, row, col)));
   const int64_t offset = offset_of(epilogue.out, batch, row, col);
   if (epilogue.preactivation) store_from_float(epilogue.preactivation, epilogue.out.dtype, offset, z);
   with_activation(epilogue.activation, [&](auto tag) { z = activate<decltype(tag)::value>(z, terms.slope); });

@@ -11,109 +11,141 @@ namespace fusedops {
 template <int kCount, typename Index>
 __device__ __forceinline__ void load_many_terms(ColumnTerms (&terms)[kCount], const Epilogue& epilogue, int64_t batch,
                                                 Index index) {
-  uint32_t bits[2][kCount];
-  const Vector* vectors[] = {&epilogue.bias, &epilogue.alpha};
+  const auto load = [&](const Vector& vector, float absent, float ColumnTerms::* term) {
 #pragma unroll
-  for (int i = 0; i < 2 * kCount; ++i) {
-    const Vector& vector = *vectors[i / kCount];
-    const int64_t offset = batch * vector.batch_stride + index(i % kCount) * vector.stride;
-    uint32_t& own = bits[i / kCount][i % kCount] = 0;
-    if (vector.data && vector.dtype == DType::kFloat32) own = static_cast<const uint32_t*>(vector.data)[offset];
-    if (vector.data && vector.dtype != DType::kFloat32) own = static_cast<const uint16_t*>(vector.data)[offset];
-  }
-  const auto decode = [](const Vector& vector, uint32_t own, float absent) {
-    if (!vector.data) return absent;
-    if (vector.dtype == DType::kFloat16) return unpack_float16(own).x;
-    return __uint_as_float(vector.dtype == DType::kFloat32 ? own : own << 16);
+    for (int i = 0; i < kCount; ++i) terms[i].*term = absent;
+    if (!vector.data) return;
+    with_element_type(vector.dtype, [&](auto type) {
+      const auto* data = static_cast<const decltype(type)*>(vector.data) + batch * vector.batch_stride;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) terms[i].*term = to_float(data[index(i) * vector.stride]);
+    });
   };
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    terms[i] = {decode(epilogue.bias, bits[0][i], kNoBias), decode(epilogue.alpha, bits[1][i], epilogue.slope)};
-  }
+  load(epilogue.bias, kNoBias, &ColumnTerms::bias);
+  load(epilogue.alpha, epilogue.slope, &ColumnTerms::slope);
 }
+
+// The output elements that a thread holds: kGroups groups of kRows runs of kRun neighbours in a row.
+template <int kGroups, int kGroupStep, int kRows, int kRowStep, int kRun>
+struct Patch {
+  static constexpr int kCount = kGroups * kRows * kRun;
+
+  int64_t batch, row, col;  // of the first
+  int rows, cols;           // how many exist from there on
+
+  static __device__ constexpr int row_of(int i) { return i / kRun % kRows * kRowStep; }
+  static __device__ constexpr int col_of(int i) { return i / (kRun * kRows) * kGroupStep + i % kRun; }
+
+  // Calls body(i, address, whether the element exists). Addresses come by additions, as products of 64 bits are slow.
+  template <typename T, typename Body>
+  __device__ __forceinline__ void walk(const Matrix& matrix, T* data, Body body) const {
+    T* group = data + offset_of(matrix, batch, row, col);
+    T *line, *element;
+    int rows = this->rows, cols = this->cols;
+    asm volatile("" : "+r"(rows), "+r"(cols));  // else every predicate is worked out early, walk or no walk
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i % (kRun * kRows) == 0) line = group, group += kGroupStep * matrix.col_stride;
+      if (i % kRun == 0) element = line, line += kRowStep * matrix.row_stride;
+      body(i, element, row_of(i) < rows && col_of(i) < cols);
+      element += matrix.col_stride;
+    }
+  }
+
+  __device__ __forceinline__ void store(const Job& job, const float (&v)[kCount], bool preactivation) const {
+    const Matrix& out = job.epilogue.out;
+    with_element_type(out.dtype, [&](auto type) {
+      using T = decltype(type);
+      T* data = static_cast<T*>(preactivation ? job.epilogue.preactivation : out.data);
+      if constexpr (kRun == 4 && kGroups == 1) {
+        if (job.out_layout == Layout::kRow && cols >= 4) {
+          return walk(out, data, [&](int i, T* target, bool exists) {
+            if (i % 4 != 0 || !exists) return;
+            if constexpr (sizeof(T) == 4) {
+              *reinterpret_cast<float4*>(target) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
+            } else {
+              *reinterpret_cast<uint2*>(target) = {pack<T>(v[i], v[i + 1]), pack<T>(v[i + 2], v[i + 3])};
+            }
+          });
+        }
+      }
+      walk(out, data, [&](int i, T* target, bool exists) { store_if(exists, target, v[i]); });
+    });
+  }
+};
 
 // Whether a cheaper formula serves a result that is rounded to either half type.
 __device__ constexpr bool has_half_form(Activation activation) {
   return activation != Activation::kNone && activation != Activation::kPRelu && activation != Activation::kRelu;
 }
 
-// Turns the sums `v` into outputs. `place` knows where the thread's values lie:
-//   terms(i), add_c(z, i), gate(v), which multiplies by the up product if there is one, and store(v, preactivation).
-template <int kCount, typename Place>
-__device__ __forceinline__ void finish_values(const Epilogue& epilogue, float (&v)[kCount], bool padding, Place& place) {
+// Turns the sums `v` of a patch into outputs. The kernel supplies
+//   for_each_term(body), which calls body(i, terms of value i);  gate(v), which multiplies by the up product if there
+//   is one;  and store(v, whether it is the pre-activation).
+template <typename Patch, typename ForEachTerm, typename Gate, typename Store>
+__device__ __forceinline__ void finish_values(const Epilogue& epilogue, const Patch& patch, float (&v)[Patch::kCount],
+                                              bool padding, ForEachTerm for_each_term, Gate gate, Store store) {
+  const auto update = [&](auto function) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) v[i] = scale_and_bias(epilogue, v[i], place.terms(i));
+    for (int i = 0; i < Patch::kCount; ++i) v[i] = function(v[i]);
+  };
+  for_each_term([&](int i, ColumnTerms terms) { v[i] = scale_and_bias(epilogue, v[i], terms); });
   if (epilogue.c.data) {
+    with_element_type(epilogue.c.dtype, [&](auto type) {
+      using T = const decltype(type);
+      patch.walk(epilogue.c, static_cast<T*>(epilogue.c.data), [&](int i, T* source, bool exists) {
+        v[i] = add_c(epilogue, v[i], to_float(load_if(exists, source)));
+      });
+    });
+  }
+  if (padding) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) v[i] = place.add_c(v[i], i);
+    for (float& value : v) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(value));  // a branch, not selects
   }
   // A loop, so that the code of the stores stands once.
 #pragma unroll 1
   for (int preactivation = epilogue.preactivation != nullptr; preactivation >= 0; --preactivation) {
-    if (!preactivation) {
+    if (!preactivation && !padding) {
       with_activation(epilogue.activation, [&](auto tag) {
         constexpr Activation kActivation = decltype(tag)::value;
-        if (has_half_form(kActivation) && epilogue.out.dtype != DType::kFloat32) {
-#pragma unroll
-          for (int i = 0; i < kCount; ++i) v[i] = activate<kActivation, __half>(v[i], 0.0f);
+        if constexpr (kActivation == Activation::kPRelu) {
+          for_each_term([&](int i, ColumnTerms terms) { v[i] = activate<kActivation>(v[i], terms.slope); });
+        } else if (has_half_form(kActivation) && epilogue.out.dtype != DType::kFloat32) {
+          update([](float z) { return activate<kActivation, __half>(z, 0.0f); });
         } else {
-#pragma unroll
-          for (int i = 0; i < kCount; ++i) v[i] = activate<kActivation>(v[i], place.terms(i).slope);
+          update([](float z) { return activate<kActivation>(z, 0.0f); });
         }
       });
-      place.gate(v);
+      gate(v);
     }
-    if (padding) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) v[i] = 0.0f;
-    }
-    place.store(v, preactivation);
+    store(v, preactivation);
   }
 }
 
-// Four neighbours in a row of an output with dense rows.
-struct Quad {
-  const Job& job;
-  int64_t batch, row, col;
-  ColumnTerms column_terms[4];
-  float up[4];
+// kRows rows of four neighbouring columns, which a thread finishes by itself.
+template <int kRows>
+struct Quads : Patch<1, 0, kRows, 1, 4> {
+  ColumnTerms terms[4];  // of its columns, or of its rows
 
-  __device__ bool inside(int i) const { return col + i < job.right.extent; }
-
-  __device__ void load_terms(int64_t terms_batch) {
-    load_many_terms(column_terms, job.epilogue, terms_batch,
-                    [&](int i) { return job.terms_along_rows ? row : min(col + i, job.right.extent - 1); });
+  __device__ void load_terms(const Job& job, int64_t terms_batch) {
+    const int64_t first = job.terms_along_rows ? this->row : this->col;
+    const int64_t last = (job.terms_along_rows ? job.left.extent : job.right.extent) - 1;
+    load_many_terms(terms, job.epilogue, terms_batch, [&](int i) { return min(first + i, last); });
   }
 
-  __device__ ColumnTerms terms(int i) const { return column_terms[i]; }
-
-  __device__ float add_c(float z, int i) const {
-    return inside(i) ? fusedops::add_c(job.epilogue, z, batch, row, col + i) : z;
-  }
-
-  __device__ void gate(float (&v)[4]) const {
-    if (!job.right.up) return;
+  template <typename Gate>
+  __device__ __forceinline__ void finish(const Job& job, float (&v)[4 * kRows], bool padding, Gate gate) const {
+    const auto for_each_term = [&](auto body) {
+      if (job.terms_along_rows) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) v[i] *= up[i];
-  }
-
-  __device__ void store(const float (&v)[4], bool preactivation) const {
-    const Matrix& out = job.epilogue.out;
-    with_element_type(out.dtype, [&](auto type) {
-      using T = decltype(type);
-      T* target = static_cast<T*>(preactivation ? job.epilogue.preactivation : out.data);
-      target += batch * out.batch_stride + row * out.row_stride + col;
-      if (job.out_layout != Layout::kRow || !inside(3)) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (inside(i)) target[i] = from_float<T>(v[i]);
-        }
-      } else if constexpr (sizeof(T) == 4) {
-        *reinterpret_cast<float4*>(target) = {v[0], v[1], v[2], v[3]};
+        for (int i = 0; i < 4 * kRows; ++i) body(i, terms[i / 4]);
       } else {
-        *reinterpret_cast<uint2*>(target) = {pack<T>(v[0], v[1]), pack<T>(v[2], v[3])};
+#pragma unroll
+        for (int i = 0; i < 4 * kRows; ++i) body(i, terms[i % 4]);
       }
-    });
+    };
+    finish_values(job.epilogue, *this, v, padding, for_each_term, gate,
+                  [&](const auto& values, bool preactivation) { this->store(job, values, preactivation); });
   }
 };
 

@@ -20,22 +20,25 @@ __global__ void __launch_bounds__(kThreads) join_slices_kernel(const __grid_cons
   const uint32_t index = (blockIdx.x * kThreads + threadIdx.x) / kLanesPerQuad, lane = threadIdx.x % kLanesPerQuad;
   const uint32_t clamped = min(index, params.quads - 1), line = clamped / params.quads_per_row;
   const uint32_t rows = job.left.extent;
-  Quad quad{job, line / rows, line % rows, clamped % params.quads_per_row * 4};
+  const uint32_t col = clamped % params.quads_per_row * 4;
+  Quads<1> quad{{line / rows, line % rows, col, 1, int(job.right.extent - col)}};
   await_previous_kernel();
-  quad.load_terms(quad.batch);
+  admit_next_kernel();
+  quad.load_terms(job, quad.batch);
+  const float* first = static_cast<const float*>(params.partial.data) +
+                       offset_of(params.partial, quad.batch * params.slices, quad.row, col);
   float v[4] = {};
 #pragma unroll 4
   for (int slice = lane; slice < params.slices; slice += kLanesPerQuad) {
-    const int64_t offset = offset_of(params.partial, quad.batch * params.slices + slice, quad.row, quad.col);
-    const float* part = static_cast<const float*>(params.partial.data) + offset;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) v[i] += quad.inside(i) ? part[i] : 0.0f;
+    // Rows are padded to whole quads.
+    const float4 part = *reinterpret_cast<const float4*>(first + slice * params.partial.batch_stride);
+    v[0] += part.x, v[1] += part.y, v[2] += part.z, v[3] += part.w;
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     for (int step = 1; step < kLanesPerQuad; step *= 2) v[i] += __shfl_xor_sync(kWholeWarp, v[i], step);
   }
-  if (lane == 0 && index < params.quads) finish_values(job.epilogue, v, false, quad);
+  if (lane == 0 && index < params.quads) quad.finish(job, v, false, [](auto&) {});
 }
 
 }  // namespace

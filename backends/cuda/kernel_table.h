@@ -20,7 +20,7 @@ struct KernelSpec {
   Family family;
   int rows, cols;  // of a tile
   int depth;       // bytes of K that one pipeline stage holds
-  int stages;
+  int stages;      // 0: operands go from global memory straight to registers
   int teams;      // Hopper: warpgroups that multiply. Portable: groups of warps that share out a stage's K
   bool pingpong;  // Hopper: the teams take tiles in turn, so that one's epilogue hides behind the other's products
   int buffers;    // Hopper: staging buffers of each warp, for stores in flight
@@ -44,11 +44,14 @@ inline constexpr KernelSpec kKernels[] = {
     {"hopper_split_64x16", Family::kHopperSplit, 64, 16, 256, 5, 1, false, 0},
     {"portable_half_128x128", Family::kPortableHalf, 128, 128, 64, 4, 1, false, 0},
     {"portable_half_64x64", Family::kPortableHalf, 64, 64, 128, 4, 2, false, 0},
-    {"portable_half_32x32", Family::kPortableHalf, 32, 32, 256, 4, 4, false, 0},
+    {"portable_half_small_64x64", Family::kPortableHalf, 64, 64, 64, 0, 1, false, 0},
+    {"portable_half_small_32x32", Family::kPortableHalf, 32, 32, 512, 0, 8, false, 0},
+    {"portable_half_small_16x16", Family::kPortableHalf, 16, 16, 1024, 0, 8, false, 0},
     {"portable_float_128x64", Family::kPortableFloat, 128, 64, 128, 3, 1, false, 0},
     {"portable_float_64x64", Family::kPortableFloat, 64, 64, 128, 4, 1, false, 0},
-    {"portable_float_32x32", Family::kPortableFloat, 32, 32, 256, 4, 4, false, 0},
-    {"portable_float_16x16", Family::kPortableFloat, 16, 16, 512, 4, 8, false, 0},
+    {"portable_float_small_64x64", Family::kPortableFloat, 64, 64, 64, 0, 1, false, 0},
+    {"portable_float_small_32x32", Family::kPortableFloat, 32, 32, 512, 0, 4, false, 0},
+    {"portable_float_small_16x16", Family::kPortableFloat, 16, 16, 1024, 0, 8, false, 0},
     // For packed weights; `depth` counts the bytes of a before any quantising.
     {"hopper_quantized_integer_128x256", Family::kHopperInteger, 128, 256, 128, 5, 2, false, 0},
     {"hopper_quantized_integer_128x128", Family::kHopperInteger, 128, 128, 256, 5, 2, false, 0},

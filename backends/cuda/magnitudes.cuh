@@ -14,10 +14,9 @@ __device__ __forceinline__ float power_of_two(int exponent) { return __int_as_fl
 // The largest magnitude seen, and the smallest that is not zero. NaN counts as neither: it survives a split.
 class Magnitudes {
  public:
-  __device__ void include(float value) {
-    largest_ = fmaxf(largest_, fabsf(value));
-    smallest_ = min(smallest_, order(value));
-  }
+  __device__ void include_in_largest(float value) { largest_ = fmaxf(largest_, fabsf(value)); }
+  __device__ void include_in_smallest(float value) { smallest_ = min(smallest_, order(value)); }
+  __device__ void include(float value) { include_in_largest(value), include_in_smallest(value); }
 
   // Shares the largest among each kLanes neighbouring lanes.
   template <int kLanes>

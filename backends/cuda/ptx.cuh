@@ -10,10 +10,17 @@ constexpr uint32_t kWholeWarp = 0xffffffffu;
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Our kernels may start before the previous one in the stream has ended. Until this returns they must not read or
-// write global memory; prefetching into L2 is safe, since later writes land in L2 too. It also lets the next one start.
+// write global memory; prefetching into L2 is safe, since later writes land in L2 too.
 __device__ __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has said so, the next kernel may start in that way.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -99,6 +106,40 @@ __device__ __forceinline__ uint32_t pack(float first, float second) {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
   }
   return bits;
+}
+
+// Predicated accesses, for which the compiler would branch. A load that does not happen gives zero.
+template <typename T>
+__device__ __forceinline__ T load_if(bool wanted, const T* source) {
+  std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t> bits = 0;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b16 %0, [%1];\n}"
+                 : "+h"(bits)
+                 : "l"(source), "r"(int{wanted}));
+  } else {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b32 %0, [%1];\n}"
+                 : "+r"(bits)
+                 : "l"(source), "r"(int{wanted}));
+  }
+  return reinterpret_cast<const T&>(bits);
+}
+
+__device__ __forceinline__ void load_vector_if(bool wanted, uint32_t (&words)[4], const void* source) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(source), "r"(int{wanted}));
+}
+
+template <typename T>
+__device__ __forceinline__ void store_if(bool wanted, T* target, float value) {
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}" ::"l"(target),
+                 "h"(uint16_t(pack<T>(value, 0.0f))), "r"(int{wanted}));
+  } else {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}" ::"l"(target), "f"(value),
+                 "r"(int{wanted}));
+  }
 }
 
 __device__ __forceinline__ float2 unpack_float16(uint32_t bits) {

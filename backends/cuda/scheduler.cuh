@@ -15,6 +15,8 @@ struct Tile {
   int right_batch;  // of the right operand, bias and alpha: the batch or the group
   int out_batch;    // each slice of K is a batch of its own in the scratch output
   int first_block, blocks;  // of K, in pipeline stages
+  int takes_over;           // stream-K: from this many clusters before ours, which have the earlier parts of K
+  bool hands_over;          // stream-K: a later cluster finishes the tile
   bool padding;             // rows that belong to no group, to be zeroed
 };
 
@@ -24,6 +26,8 @@ struct Schedule {
   int blocks_per_part, longer_parts;  // K is cut into slices * split parts; the first few take one block more
   uint32_t last_band;
   Divisor cluster, units_per_matrix, units_per_band, band_height, last_band_height, slices, col_tiles;
+  uint32_t streamers = 0, blocks_per_streamer = 0, longer_streamers = 0;
+  Divisor blocks_per_tile = {};
 
   static Schedule of(const Job& job, const Plan& plan, int tile_rows, int tile_cols, int block_depth) {
     if (job.right.up) tile_cols /= 2;
@@ -47,22 +51,38 @@ struct Schedule {
             Divisor::of(plan.slices),
             Divisor::of(width)};
   }
+
+  // Takes the tiles of a last, partial wave of `clusters` off `units`, and shares their blocks of K out evenly.
+  void stream(uint32_t clusters) {
+    const uint32_t tiles = units % clusters, blocks = tiles * blocks_per_part;
+    units -= tiles;
+    streamers = std::min({clusters, tiles * kMaxStreamParts, blocks});
+    if (!streamers) return;
+    blocks_per_streamer = blocks / streamers, longer_streamers = blocks % streamers;
+    blocks_per_tile = Divisor::of(blocks_per_part);
+  }
+
+  __device__ uint32_t stream_start(uint32_t streamer) const {
+    return streamer * blocks_per_streamer + min(streamer, longer_streamers);
+  }
 };
 
 class Scheduler {
  public:
   __device__ Scheduler(const Job& job, const Schedule& schedule) : job_(job), schedule_(schedule), rank_(blockIdx.x) {
     unit_ = schedule.cluster.take(rank_);
+    if (unit_ < schedule.streamers) stream_end_ = schedule.stream_start(unit_ + 1);
   }
 
   // This block's place in its cluster.
   __device__ int rank() const { return rank_; }
 
   __device__ bool next(Tile& tile) {
-    if (unit_ >= schedule_.units) return false;
+    tile.takes_over = tile.hands_over = 0;
+    if (unit_ >= schedule_.units) return next_streamed(tile);
     uint32_t slice = 0;
     if (!job_.offsets) {
-      slice = locate_in_batch(tile);
+      slice = locate_in_batch(tile, unit_);
     } else if (!locate_in_groups(tile)) {
       return false;
     }
@@ -74,15 +94,29 @@ class Scheduler {
   }
 
  private:
+  // A streamer's blocks lie in one or two tiles. It takes the later first, since another streamer may wait for that.
+  __device__ bool next_streamed(Tile& tile) {
+    if (!stream_end_) return false;
+    const uint32_t streamer = schedule_.cluster.quotient(blockIdx.x), start = schedule_.stream_start(streamer);
+    const uint32_t index = schedule_.blocks_per_tile.quotient(stream_end_ - 1);
+    const uint32_t tile_start = index * schedule_.blocks_per_part, first = max(start, tile_start);
+    locate_in_batch(tile, schedule_.units + index);
+    tile.first_block = first - tile_start;
+    tile.blocks = stream_end_ - first;
+    tile.hands_over = stream_end_ != tile_start + schedule_.blocks_per_part;
+    while (!tile.hands_over && schedule_.stream_start(streamer - tile.takes_over) > tile_start) ++tile.takes_over;
+    stream_end_ = first > start ? first : 0;
+    return true;
+  }
+
   // Bands of a few rows of tiles, each walked column by column and every other one backwards, keep the operands of
   // the tiles that run together in L2. Returns the slice of K.
-  __device__ uint32_t locate_in_batch(Tile& tile) const {
-    uint32_t index = unit_;
+  __device__ uint32_t locate_in_batch(Tile& tile, uint32_t index) const {
     uint32_t slice = tile.out_batch = schedule_.units_per_matrix.take(index);
     tile.batch = tile.right_batch = schedule_.slices.take(slice);
     const uint32_t band = schedule_.units_per_band.take(index);
     uint32_t col = (band == schedule_.last_band ? schedule_.last_band_height : schedule_.band_height).take(index);
-    if (band & 1) col = schedule_.col_tiles.value - 1 - col;
+    if (band & 1 && schedule_.band_height.value > 1) col = schedule_.col_tiles.value - 1 - col;
     uint32_t row = band * schedule_.band_height.value + index;
     if (schedule_.multicast > 1) row = 2 * row + rank_;
     tile.row = int64_t{row} * schedule_.tile_rows;
@@ -117,6 +151,7 @@ class Scheduler {
   const Job& job_;
   const Schedule& schedule_;
   uint32_t rank_, unit_;
+  uint32_t stream_end_ = 0;  // of the blocks that are left to stream; 0 if none
   uint32_t group_unit_ = 0;
   int group_ = -1, group_begin_ = 0, group_end_ = 0;
 };

@@ -16,17 +16,29 @@ struct Direct {
   static constexpr int kLeftBytes = S::kRows * 128, kRightBytes = S::kCols * 128;
   static constexpr int kStageBytes = kLeftBytes + kRightBytes, kBytesPerFill = kStageBytes;
 
-  static __device__ __forceinline__ void fill(const Operands& operands, const Job& job, const Tile& tile, int block,
-                                              const StageFill& to) {
-    const int depth = block * operands.block_depth;
-    const bool to_pair = to.multicast > 1;
-    copy_operand(to, 0, operands.left, operands.left.map, tile.row, depth, tile.batch, false);
-    copy_operand(to, kLeftBytes, operands.right, operands.right.map, tile.col, depth, tile.right_batch, to_pair);
-    if (can_gate(S::kCols) && job.right.up) {
-      copy_operand(to, kLeftBytes + kRightBytes / 2, operands.right, operands.up.map, tile.col, depth, tile.right_batch,
-                   to_pair);
+  struct Loader {
+    static constexpr int kKeptBytes = kRightBytes;
+    const Operands& operands;
+    const bool to_pair, gated;
+    BoxCursor left, right;
+
+    __device__ Loader(const Operands& operands, const Job& job, const Tile& tile, int multicast, int rank)
+        : operands(operands),
+          to_pair(S::kTeams > 1 && multicast > 1),
+          gated(can_gate(S::kCols) && job.right.up),
+          left(operands.left, tile.row, tile.first_block * operands.block_depth, operands.block_depth, tile.batch, 0),
+          right(operands.right, tile.col, tile.first_block * operands.block_depth, operands.block_depth,
+                tile.right_batch, to_pair ? rank : 0) {}
+
+    __device__ __forceinline__ void fill(const StageFill& to) {
+      left.copy(to, 0, operands.left.map, false);
+      if (!to.keep_right) {
+        right.copy(to, kLeftBytes, operands.right.map, to_pair);
+        if (gated) right.copy(to, kLeftBytes + kRightBytes / 2, operands.up.map, to_pair);
+      }
+      left.advance(), right.advance();
     }
-  }
+  };
 
   // Keeps one stage's products in flight while it issues the next one's.
   template <Input kInput, bool kColDenseLeft, bool kColDenseRight>
@@ -47,7 +59,7 @@ struct Direct {
         }
       }
       commit_products();
-      if (block == blocks - 1) consumer.pass_turn();
+      if (S::kPingPong && block == blocks - 1) consumer.pass_turn();
       await_products<1>();
       if (block > 0) consumer.release(previous);
       previous = consumer.stage;
@@ -116,7 +128,7 @@ Status launch_direct(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Direct<S>> params;
   auto& operands = params.operands;
   const int depth = operands.block_depth = 128 / size_of(job.left.dtype), cols = S::kCols / (job.right.up ? 2 : 1);
-  operands.prefetch_blocks = knob(0, S::kStages);
+  operands.prefetch_blocks = knob(0, S::kResidents > 1 ? S::kStages : 2);
   FUSEDOPS_TRY(encode_operand(operands.left, job.left, job, S::kRows, depth, 1));
   FUSEDOPS_TRY(encode_operand(operands.right, job.right, job, cols, depth, plan.multicast));
   if (job.right.up) {

@@ -1,6 +1,6 @@
 // From a warp's sums to global memory. Warps work alone here: each has its own 16 rows and staging buffers.
 //
-// A step is 16 rows by kWidth columns. Value i of a lane lies in row lane / 4 + 8 * (i / 2 % 2) and in
+// A step is 16 rows by some columns. Value i of a lane lies in row lane / 4 + 8 * (i / 2 % 2) and in
 // column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
@@ -23,7 +23,7 @@ Status encode_output(Output& output, const Job& job, const Plan& plan) {
   output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
   output.bulk = output.staged && job.out_layout == Layout::kRow;
   output.plain = output.staged && S::kCols >= 64 && plan.split == 1 && !job.terms_along_rows && !job.right.up &&
-                 !job.offsets && !epilogue.c.data && !epilogue.preactivation &&
+                 !job.offsets && !epilogue.c.data && !epilogue.preactivation && knob(5, 1) &&
                  (epilogue.activation == Activation::kPRelu || epilogue.activation == Activation::kRelu);
   if (!output.bulk) return nullptr;
   const int row_bytes = output.plain ? 128 : 32 * size_of(epilogue.out.dtype);
@@ -40,6 +40,7 @@ class WarpEpilogue {
   using Sums = typename S::Sums;
   static constexpr int kWidth = S::kCols < 32 ? S::kCols : 32;  // of a step of the general epilogue
   static constexpr int kCount = kWidth / 2, kStepsPerBlock = S::kCols / kWidth, kSteps = S::kBlocks * kStepsPerBlock;
+  using LanePatch = Patch<kWidth / 8, 8, 2, 8, 2>;
 
  public:
   __device__ WarpEpilogue(const Job& job, const Output& output, const Consumer<Mainloop>& consumer, int split, int rank)
@@ -59,108 +60,85 @@ class WarpEpilogue {
     }
   }
 
-  __device__ void run(const Sums& sums, const Tile& tile, const ColumnTerms* terms) {
+  __device__ void run(const Sums& sums, const Window& tile, bool padding, const ColumnTerms* terms) {
+    const Window own = tile.moved(consumer_.warp_row(), 0);
     if constexpr (S::kCols >= 64) {
-      if (output_.plain) {
-        return with_element_type(job_.epilogue.out.dtype, [&](auto type) {
-          if (job_.epilogue.activation == Activation::kPRelu) {
-            run_plain<decltype(type), Activation::kPRelu>(sums, tile, terms);
-          } else {
-            run_plain<decltype(type), Activation::kRelu>(sums, tile, terms);
-          }
-        });
-      }
+      if (output_.plain) return is_float32() ? run_plain<4>(sums, own, terms) : run_plain<2>(sums, own, terms);
     }
+    // The blocks of a cluster deal the steps out among them.
+    const int first = split() > 1 ? (rank_ + consumer_.warp * kSteps * (split() - 1)) % split() : 0;
     // Not unrolled: every activation and way of storing then costs code for one step, not for the whole tile.
 #pragma unroll 1
-    for (int step = 0; step < kSteps; ++step) {
-      const int row = consumer_.warp_row() + step / kStepsPerBlock * 64, col = step % kStepsPerBlock * kWidth;
-      Step place{*this, sums, corner(tile, row, col), step, terms + (job_.terms_along_rows ? row : col)};
-      if (place.at.rows <= 0 || place.at.cols <= 0 || (job_.right.up && col >= S::kCols / 2)) continue;
-      if (split() > 1 && (consumer_.warp * kSteps + step) % split_ != rank_) continue;
+    for (int step = first; step < kSteps; step += split()) {
+      const int row = step / kStepsPerBlock * 64, col = step % kStepsPerBlock * kWidth;
+      const Window at = own.moved(row, col);
+      if (at.rows <= 0 || at.cols <= 0) continue;
+      const Window corner = at.moved(consumer_.lane / 4, consumer_.lane % 4 * 2);
+      const LanePatch patch{corner.batch, corner.row, corner.col, corner.rows, corner.cols};
       float v[kCount];
       fetch(v, sums, step);
-      finish_values(job_.epilogue, v, tile.padding, place);
+      const auto for_each_term = [&](auto body) {
+        if (!job_.terms_along_rows) return for_each_column_term<kCount>(terms + col, body);
+        const ColumnTerms* of_row = terms + consumer_.warp_row() + row + consumer_.lane / 4;
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) body(i, of_row[LanePatch::row_of(i)]);
+      };
+      const auto gate = [&](float(&values)[kCount]) {
+        if constexpr (can_gate(S::kCols)) {
+          if (!job_.right.up) return;
+          float up[kCount];
+          fetch(up, sums, step + kStepsPerBlock / 2);
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) values[i] *= up[i];
+        }
+      };
+      const auto store = [&](const float(&values)[kCount], bool preactivation) {
+        if constexpr (S::kBuffers > 0) {
+          if (output_.staged) {
+            return is_float32() ? store_staged<4>(values, at, preactivation)
+                                : store_staged<2>(values, at, preactivation);
+          }
+        }
+        patch.store(job_, values, preactivation);
+      };
+      finish_values(job_.epilogue, patch, v, padding, for_each_term, gate, store);
     }
   }
 
-  __device__ void drain() const {
-    if (consumer_.lane == 0) await_store_reads<0>();
-  }
+  __device__ void drain() const { await_store_reads<0>(); }
 
  private:
-  // A step's corner in the output, and how many rows and columns exist from there on.
-  struct Window {
-    int batch, row, col, rows, cols;
-  };
+  __device__ int split() const { return S::kPingPong ? 1 : split_; }
+  __device__ bool is_float32() const { return job_.epilogue.out.dtype == DType::kFloat32; }
 
-  __device__ Window corner(const Tile& tile, int row, int col) const {
-    row += int(tile.row), col += int(tile.col);
-    return {tile.out_batch, row, col, int(tile.row_end) - row, int(job_.right.extent) - col};
+  template <int kValues, typename Body>
+  __device__ __forceinline__ void for_each_column_term(const ColumnTerms* terms, Body body) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const float4 pair = *reinterpret_cast<const float4*>(terms + i / 4 * 8 + consumer_.lane % 4 * 2);
+      body(i, i % 2 ? ColumnTerms{pair.z, pair.w} : ColumnTerms{pair.x, pair.y});
+    }
   }
 
-  __device__ int split() const { return S::kPingPong ? 1 : split_; }
-  __device__ int row_of(int i) const { return consumer_.lane / 4 + i / 2 % 2 * 8; }
-  __device__ int col_of(int i) const { return i / 4 * 8 + consumer_.lane % 4 * 2 + i % 2; }
-
-  // What finish_values needs to know.
-  struct Step {
-    WarpEpilogue& warp;
-    const Sums& sums;
-    Window at;
-    int index;
-    const ColumnTerms* first_terms;
-
-    __device__ bool inside(int i) const { return warp.row_of(i) < at.rows && warp.col_of(i) < at.cols; }
-    __device__ ColumnTerms terms(int i) const {
-      return first_terms[warp.job_.terms_along_rows ? warp.row_of(i) : warp.col_of(i)];
-    }
-    __device__ float add_c(float z, int i) const {
-      if (!inside(i)) return z;
-      return fusedops::add_c(warp.job_.epilogue, z, at.batch, at.row + warp.row_of(i), at.col + warp.col_of(i));
-    }
-    __device__ void gate(float (&v)[kCount]) const {
-      if constexpr (can_gate(S::kCols)) {
-        if (!warp.job_.right.up) return;
-        float up[kCount];
-        warp.fetch(up, sums, index + kStepsPerBlock / 2);
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) v[i] *= up[i];
-      }
-    }
-    __device__ void store(const float (&v)[kCount], bool preactivation) const {
-      with_element_type(warp.job_.epilogue.out.dtype, [&](auto type) {
-        using T = decltype(type);
-        if constexpr (S::kBuffers > 0) {
-          if (warp.output_.staged) return warp.template store_staged<T>(v, at, preactivation);
-        }
-        const Matrix& out = warp.job_.epilogue.out;
-        T* first = warp.template target<T>(at, preactivation) + offset_of(out, 0, warp.row_of(0), warp.col_of(0));
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          if (inside(i)) first[offset_of(out, 0, i / 2 % 2 * 8, i / 4 * 8 + i % 2)] = from_float<T>(v[i]);
-        }
-      });
-    }
-  };
-
-  template <typename T, Activation kActivation>
-  __device__ __forceinline__ void run_plain(const Sums& sums, const Tile& tile, const ColumnTerms* terms) {
-    constexpr int kPlainWidth = 128 / sizeof(T);
+  template <int kBytes>
+  __device__ __forceinline__ void run_plain(const Sums& sums, const Window& own, const ColumnTerms* terms) {
+    constexpr int kValues = 64 / kBytes;
 #pragma unroll
     for (int block = 0; block < S::kBlocks; ++block) {
+      if (own.rows <= block * 64) break;
 #pragma unroll
-      for (int col = 0; col < S::kCols; col += kPlainWidth) {
-        const Window at = corner(tile, consumer_.warp_row() + block * 64, col);
-        if (at.rows <= 0 || at.cols <= 0) break;
-        float v[kPlainWidth / 2];
+      for (int col = 0; col < S::kCols; col += 2 * kValues) {
+        if (own.cols <= col) break;
+        float v[kValues];
+        for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
+          const float z = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], column);
+          v[i] = activate<Activation::kPRelu>(z, column.slope);  // the slope is 1 under ReLU
+        });
+        if (job_.epilogue.activation == Activation::kRelu) {
 #pragma unroll
-        for (int i = 0; i < kPlainWidth / 2; ++i) {
-          const float4 pair = *reinterpret_cast<const float4*>(terms + col + col_of(i & ~3));
-          const ColumnTerms own = i % 2 ? ColumnTerms{pair.z, pair.w} : ColumnTerms{pair.x, pair.y};
-          v[i] = activate<kActivation>(scale_and_bias(job_.epilogue, sums[block][col / 2 + i], own), own.slope);
+          for (int i = 0; i < kValues; ++i) v[i] = activate<Activation::kRelu>(v[i], 0.0f);
         }
-        store_staged<T>(v, at, false);
+        store_staged<kBytes>(v, own.moved(block * 64, col), false);
       }
     }
   }
@@ -173,16 +151,21 @@ class WarpEpilogue {
   // The finished sums of a step: out of the registers, or joined from the cluster in the order of K.
   __device__ __forceinline__ void fetch(float (&v)[kCount], const Sums& sums, int step) const {
     if (split() == 1) return pick<0, kSteps>(v, sums, step);
+    constexpr int kAtOnce = S::kCols <= 64 || (S::kCols <= 128 && S::kTeams == 2) ? 4 : 2;  // as registers allow
 #pragma unroll
     for (int i = 0; i < kCount; ++i) v[i] = 0.0f;
-#pragma unroll 2
-    for (int rank = 0; rank < split_; ++rank) {
-      const uint32_t remote = in_block(shared_address(shared_sums(step)), rank);
+#pragma unroll 1
+    for (int first = 0; first < split(); first += kAtOnce) {
+      float4 parts[kAtOnce][kCount / 4] = {};
 #pragma unroll
-      for (int i = 0; i < kCount; i += 4) {
-        const float4 part = load_from_cluster(remote + i * 128);
-        v[i] += part.x, v[i + 1] += part.y, v[i + 2] += part.z, v[i + 3] += part.w;
+      for (int rank = 0; rank < kAtOnce; ++rank) {
+        if (first + rank >= split()) break;
+        const uint32_t remote = in_block(shared_address(shared_sums(step)), first + rank);
+#pragma unroll
+        for (int i = 0; i < kCount / 4; ++i) parts[rank][i] = load_from_cluster(remote + i * 512);
       }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kCount; ++i) v[i % kCount] += (&parts[i / kCount][i % kCount / 4].x)[i % 4];
     }
   }
 
@@ -203,46 +186,66 @@ class WarpEpilogue {
     }
   }
 
-  template <typename T>
-  __device__ T* target(const Window& at, bool preactivation) const {
-    const Epilogue& epilogue = job_.epilogue;
-    return static_cast<T*>(preactivation ? epilogue.preactivation : epilogue.out.data) +
-           offset_of(epilogue.out, at.batch, at.row, at.col);
-  }
-
-  template <typename T, int kValues>
+  // Writes a step to the next staging buffer, as elements of kBytes in swizzled rows, and sends it on its way.
+  template <int kBytes, int kValues>
   __device__ __forceinline__ void store_staged(const float (&v)[kValues], const Window& at, bool preactivation) {
-    constexpr int kRowBytes = 2 * kValues * sizeof(T);
+    constexpr int kRowBytes = 2 * kValues * kBytes;
     const int lane = consumer_.lane;
     uint8_t* buffer = consumer_.shared.buffers + (consumer_.warp * S::kBuffers + buffer_) * kBufferBytes;
-    if (lane == 0) await_store_reads<S::kBuffers - 1>();
-    __syncwarp();
+    if constexpr (kBytes == 2) {
+      uint32_t pairs[kValues / 2];
+      const auto pack_all = [&](auto type) {
 #pragma unroll
-    for (int i = 0; i < kValues; i += sizeof(T) == 2 ? 8 : 2) {
-      if constexpr (sizeof(T) == 2) {
-        store_matrices(shared_address(buffer) + swizzled<kRowBytes>(lane % 16, i * 4 + lane / 16 * 16),
-                       pack<T>(v[i], v[i + 1]), pack<T>(v[i + 2], v[i + 3]), pack<T>(v[i + 4], v[i + 5]),
-                       pack<T>(v[i + 6], v[i + 7]));
-      } else {
-        *reinterpret_cast<float2*>(buffer + swizzled<kRowBytes>(row_of(i), col_of(i) * 4)) = {v[i], v[i + 1]};
-      }
+        for (int i = 0; i < kValues / 2; ++i) pairs[i] = pack<decltype(type)>(v[2 * i], v[2 * i + 1]);
+      };
+      job_.epilogue.out.dtype == DType::kFloat16 ? pack_all(__half{}) : pack_all(__nv_bfloat16{});
+      const uint32_t row = shared_address(buffer) + swizzled<kRowBytes>(lane % 16, lane / 16 * 16);
+      await_buffer();
+#pragma unroll
+      for (int i = 0; i < kValues / 2; i += 4) store_matrices(row ^ i * 8, pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
+    } else {
+      const uint32_t first = shared_address(buffer) + swizzled<kRowBytes>(lane / 4, lane % 4 * 8);
+      await_buffer();
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) store_pair((first ^ i / 4 * 32) + i / 2 % 2 * 8 * kRowBytes, v[i], v[i + 1]);
     }
     // The TMA unit clips at the edge of the tensor, but knows nothing of the end of a group.
     if (output_.bulk && (at.rows >= 16 || !job_.offsets)) {
       fence_for_bulk_copy();
       __syncwarp();
-      if (lane == 0) store_box(output_.maps[preactivation], {at.col, at.row, at.batch}, shared_address(buffer));
+      if (elect_one()) store_box(output_.maps[preactivation], {at.col, at.row, at.batch}, shared_address(buffer));
       if (++buffer_ == S::kBuffers) buffer_ = 0;
-      return;
+    } else {
+      __syncwarp();
+      copy_out<std::conditional_t<kBytes == 2, uint16_t, uint32_t>, kRowBytes>(buffer, at, preactivation);
     }
+  }
+
+  __device__ void await_buffer() const {
+    await_store_reads<S::kBuffers - 1>();
     __syncwarp();
-    T* line = target<T>(at, preactivation) + lane;
-#pragma unroll 4
-    for (int row = 0; row < 16; ++row, line += job_.epilogue.out.row_stride) {
+  }
+
+  // Empties a buffer into rows of any alignment, the lanes side by side along each.
+  template <typename Element, int kRowBytes>
+  __device__ __forceinline__ void copy_out(const uint8_t* buffer, const Window& at, bool preactivation) const {
+    const Epilogue& epilogue = job_.epilogue;
+    const int lane = consumer_.lane;
+    Element* line = static_cast<Element*>(preactivation ? epilogue.preactivation : epilogue.out.data) +
+                    at.batch * epilogue.out.batch_stride + at.row * epilogue.out.row_stride + at.col + lane;
+    constexpr int kPerLane = kRowBytes / sizeof(Element) / 32, kAtOnce = 4;
+#pragma unroll 1
+    for (int first = 0; first < min(at.rows, 16); first += kAtOnce) {
+      Element values[kAtOnce * kPerLane];
 #pragma unroll
-      for (int col = 0; col < 2 * kValues; col += 32) {
-        const T value = *reinterpret_cast<const T*>(buffer + swizzled<kRowBytes>(row, (col + lane) * sizeof(T)));
-        if (row < at.rows && col + lane < at.cols) line[col] = value;
+      for (int i = 0; i < kAtOnce * kPerLane; ++i) {
+        const uint32_t byte = (i % kPerLane * 32 + lane) * sizeof(Element);
+        values[i] = *reinterpret_cast<const Element*>(buffer + swizzled<kRowBytes>(first + i / kPerLane, byte));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kPerLane; ++i) {
+        if (first + i / kPerLane < at.rows && i % kPerLane * 32 + lane < at.cols) line[i % kPerLane * 32] = values[i];
+        if (i % kPerLane == kPerLane - 1) line += epilogue.out.row_stride;
       }
     }
   }

@@ -1,12 +1,14 @@
 // The Hopper kernel: persistent and warp-specialised. One warp loads operands, one loads bias and alpha, and the
 // teams multiply and run the epilogue. What a stage holds and how it is multiplied is the Mainloop's business:
 //
-//   Shape, Operands (kernel parameters), Scales (a stage's side data), kStageBytes, kBytesPerFill, kPrefetchBlocks
-//   fill(operands, job, tile, block, StageFill)      issue the copies for one block of K
+//   Shape, Operands (kernel parameters), Scales (a stage's side data), kStageBytes
+//   Loader(operands, job, tile, multicast, rank)     whose fill(StageFill) issues the copies for each block of K in turn;
+//                                                    they bring kBytesPerFill, less kKeptBytes under keep_right
 //   multiply(operands, job, consumer, blocks, sums)  consume that many stages
 #pragma once
 
 #include "epilogue.cuh"
+#include "relay.cuh"
 
 namespace fusedops::hopper {
 
@@ -16,6 +18,8 @@ struct Params {
   Output output;
   Job job;
   Schedule schedule;
+  Relay relay;
+  bool stages_hold_depth;  // every tile has the same blocks of K, and their number divides that of the stages
 };
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
@@ -29,35 +33,62 @@ __device__ __forceinline__ void init_barriers(Shared<Mainloop>& shared, int mult
   if (lane < S::kTilesInFlight) {
     init_barrier(shared_address(&shared.terms_full[lane]), 32);
     init_barrier(shared_address(&shared.terms_empty[lane]), kWarpsPerTile * 32);
-    init_barrier(shared_address(&shared.turn[lane]), 4);
   }
+  if (lane < 2) init_barrier(shared_address(&shared.turn[lane]), 128);
   publish_barriers();
 }
 
+template <typename Mainloop, typename = void>
+struct LoaderOf {  // TRANSITIONAL
+  static constexpr int kKeptBytes = 0;
+  const typename Mainloop::Operands& operands; const Job& job; const Tile& tile; int block;
+  __device__ LoaderOf(const typename Mainloop::Operands& o, const Job& j, const Tile& t, int, int) : operands(o), job(j), tile(t), block(t.first_block) {}
+  __device__ void fill(const StageFill& to) { Mainloop::fill(operands, job, tile, block++, to); }
+};
+template <typename Mainloop>
+struct LoaderOf<Mainloop, std::void_t<typename Mainloop::Loader>> : Mainloop::Loader { using Mainloop::Loader::Loader; };
+
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Shared<Mainloop>& shared) {
-  Scheduler scheduler(params.job, params.schedule);
-  StageFill fill{0, 0, 0, params.schedule.multicast, scheduler.rank(), true};
+  using Loader = LoaderOf<Mainloop>;
+  const Job& job = params.job;
+  const int multicast = params.schedule.multicast;
+  Scheduler scheduler(job, params.schedule);
+  StageFill fill{0, 0, 0, multicast, scheduler.rank(), true, false};
+  if (job.offsets) await_previous_kernel();  // a grouped product's tiles depend on global memory
   Tile tile;
-  // Draw the first blocks into L2 while the previous kernel ends. A grouped product's tiles are not known yet.
-  if (!params.job.offsets && Scheduler(scheduler).next(tile)) {
-    for (int block = 0; block < min(tile.blocks, params.operands.prefetch_blocks); ++block) {
-      Mainloop::fill(params.operands, params.job, tile, tile.first_block + block, fill);
-    }
+  bool more = scheduler.next(tile);
+  if (more && !job.offsets) {
+    // Draw the first blocks into L2 while the previous kernel ends.
+    Loader loader(params.operands, job, tile, multicast, scheduler.rank());
+#pragma unroll 1
+    for (int block = min(tile.blocks, params.operands.prefetch_blocks); block > 0; --block) loader.fill(fill);
   }
-  await_previous_kernel();
   fill.prefetch_only = false;
   Ring<S::kStages> ring;
-  while (scheduler.next(tile)) {
-    for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
+  // When K's blocks divide the stages, a run of tiles in one column finds its right operand already in place.
+  int fills_to_go = 0, column = -1, right_batch = -1;
+  for (bool first = true; more; more = scheduler.next(tile), first = false) {
+    if (tile.col != column || tile.right_batch != right_batch || !params.stages_hold_depth) {
+      fills_to_go = params.stages_hold_depth ? S::kStages : INT32_MAX;
+      column = tile.col, right_batch = tile.right_batch;
+    }
+    Loader loader(params.operands, job, tile, multicast, scheduler.rank());
+    if (first) await_previous_kernel();
+#pragma unroll 1
+    for (int block = tile.blocks; block > 0; --block, ring.advance()) {
       fill.stage = shared_address(shared.stages[ring.stage]);
       fill.scales = shared_address(&shared.scales[ring.stage]);
       fill.barrier = shared_address(&shared.full[ring.stage]);
+      fill.keep_right = fills_to_go == 0;
+      fills_to_go -= !fill.keep_right;
       await(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
-      arrive_expecting(fill.barrier, Mainloop::kBytesPerFill);
-      Mainloop::fill(params.operands, params.job, tile, tile.first_block + block, fill);
+      arrive_expecting(fill.barrier, Mainloop::kBytesPerFill - (fill.keep_right ? Loader::kKeptBytes : 0));
+      loader.fill(fill);
     }
   }
+  // Any earlier, and our loads would push what the next kernel prefetches out of L2.
+  admit_next_kernel();
 }
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
@@ -69,15 +100,24 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
   Scheduler scheduler(job, params.schedule);
   await_previous_kernel();
   Tile tile;
+  ColumnTerms terms[kPerLane];
+  int loaded_first = -1, loaded_batch = -1;
   for (uint32_t count = 0; scheduler.next(tile); ++count) {
     const int first = job.terms_along_rows ? tile.row : tile.col;
     const int last = (job.terms_along_rows ? job.left.extent : job.right.extent) - 1;
-    ColumnTerms terms[kPerLane];
-    load_many_terms(terms, job.epilogue, tile.right_batch, [&](int i) { return min(first + i * 32 + lane, last); });
+    if (first != loaded_first || tile.right_batch != loaded_batch) {
+      load_many_terms(terms, job.epilogue, tile.right_batch, [&](int i) { return min(first + i * 32 + lane, last); });
+      loaded_first = first, loaded_batch = tile.right_batch;
+    }
     const int slot = count % S::kTilesInFlight;
     await(shared_address(&shared.terms_empty[slot]), count / S::kTilesInFlight % 2 ^ 1);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) shared.terms[slot][i * 32 + lane] = terms[i];
+    if (lane == 0) {
+      const int cols = min(job.right.extent - tile.col, int64_t{params.schedule.tile_cols});
+      shared.notes[slot] = {{tile.out_batch, int(tile.row), int(tile.col), int(tile.row_end - tile.row), cols},
+                            tile.takes_over, tile.hands_over, tile.padding};
+    }
     arrive(shared_address(&shared.terms_full[slot]));
   }
 }
@@ -97,13 +137,26 @@ __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, S
         consumer.skip(tile.blocks);
         continue;
       }
-      await(shared_address(&shared.turn[slot]), parity ^ slot ^ 1);
     }
     typename S::Sums sums;
+    if constexpr (S::kPingPong || S::kTeams > 2) {
+      // The first product ignores the sums, but unless they are set their registers stay taken through the epilogue.
+#pragma unroll
+      for (int i = 0; i < S::kBlocks * S::kCols / 2; ++i) sums[i / (S::kCols / 2)][i % (S::kCols / 2)] = 0.0f;
+    }
+    if constexpr (S::kPingPong) consumer.await_turn();
     Mainloop::multiply(params.operands, params.job, consumer, tile.blocks, sums);
     if (params.schedule.split > 1) epilogue.share_sums(sums);
     await(shared_address(&shared.terms_full[slot]), parity);
-    epilogue.run(sums, tile, shared.terms[slot]);
+    const TileNote note = shared.notes[slot];
+    if (S::kPingPong || !note.hands_over) {
+      for (int back = 1; !S::kPingPong && back <= note.takes_over; ++back) {
+        RelaySlot<S>(params.relay, blockIdx.x - back * params.schedule.multicast, warp).take_over(sums);
+      }
+      epilogue.run(sums, note.window, note.padding, shared.terms[slot]);
+    } else {
+      RelaySlot<S>(params.relay, blockIdx.x, warp).hand_over(sums);
+    }
     arrive(shared_address(&shared.terms_empty[slot]));
   }
   epilogue.drain();
@@ -112,7 +165,9 @@ __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, S
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __global__ void __launch_bounds__(S::kThreads, S::kResidents) gemm(const __grid_constant__ Params<Mainloop> params) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<Mainloop>*>(memory);
+  // The shuffles keep these in uniform registers; the address would be read from a special register at every use.
+  auto& shared = *static_cast<Shared<Mainloop>*>(
+      __cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(memory), 0)));
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp == 0) init_barriers(shared, params.schedule.multicast);
   __syncthreads();
@@ -142,10 +197,21 @@ Status launch_gemm(const Launch& launch, const Job& job, const Plan& plan, int b
   params.job = job;
   params.schedule = Schedule::of(job, plan, S::kRows, S::kCols, block_depth);
   FUSEDOPS_TRY(encode_output<S>(params.output, job, plan));
-  const int cluster = plan.multicast * plan.split;
-  uint32_t clusters = params.schedule.units;
-  if (plan.split == 1) clusters = std::min<uint32_t>(clusters, launch.card.multiprocessors * S::kResidents / cluster);
-  return launch_kernel<gemm<Mainloop>>(launch, {clusters * cluster, S::kThreads, sizeof(Shared<Mainloop>), cluster},
+  Schedule& schedule = params.schedule;
+  const uint32_t cluster = plan.multicast * plan.split, wave = launch.card.multiprocessors * S::kResidents / cluster;
+  uint32_t clusters = plan.split > 1 ? schedule.units : std::min(schedule.units, wave);
+  params.stages_hold_depth = !plan.stream && plan.slices * plan.split == 1 && S::kStages % schedule.blocks_per_part == 0;
+  const uint32_t in_whole_rows = clusters - clusters % schedule.col_tiles.value;  // each then stays in its column
+  if (params.stages_hold_depth && in_whole_rows &&
+      ceil_div(schedule.units, in_whole_rows) * 32 <= ceil_div(schedule.units, clusters) * 33) {
+    clusters = in_whole_rows;
+  }
+  if (plan.stream) {
+    schedule.stream(wave);
+    clusters = schedule.units ? wave : schedule.streamers;
+    FUSEDOPS_TRY(prepare_relay<S>(launch, schedule.streamers * cluster, params.relay));
+  }
+  return launch_kernel<gemm<Mainloop>>(launch, {clusters * cluster, S::kThreads, sizeof(Shared<Mainloop>), int(cluster)},
                                        params);
 }
 

@@ -28,12 +28,29 @@ using ShapeOf = Shape<kKernels[kIndex].rows, kKernels[kIndex].cols, kKernels[kIn
 
 constexpr int kBufferBytes = 16 * 128;
 
+// A corner in the output, and how many rows and columns exist from there on.
+struct Window {
+  int batch, row, col, rows, cols;
+
+  __device__ Window moved(int down, int across) const {
+    return {batch, row + down, col + across, rows - down, cols - across};
+  }
+};
+
+// What the teams need to know of a tile once it is multiplied. Another warp works it out meanwhile.
+struct alignas(16) TileNote {
+  Window window;
+  int takes_over;
+  bool hands_over, padding;
+};
+
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct alignas(1024) Shared {
   uint8_t stages[S::kStages][Mainloop::kStageBytes];
   uint8_t buffers[S::kBuffers ? S::kTeams * 4 * S::kBuffers * kBufferBytes : 16];
   typename Mainloop::Scales scales[S::kStages];
   alignas(16) ColumnTerms terms[S::kTilesInFlight][S::kRows > S::kCols ? S::kRows : S::kCols];
+  TileNote notes[S::kTilesInFlight];
   uint64_t full[S::kStages], empty[S::kStages];
   uint64_t terms_full[S::kTilesInFlight], terms_empty[S::kTilesInFlight];
   uint64_t turn[2];  // ping-pong: whose products come next
@@ -60,6 +77,7 @@ struct Consumer : Ring<S::kStages> {
   const int warp, lane;
   const uint32_t empty_barriers;  // under multicast, lanes 0 and 1 each tell one block of the pair
   const bool releases;
+  uint32_t turns = 0;
 
   __device__ Consumer(Shared<Mainloop>& shared, int warp, int multicast, int rank)
       : shared(shared),
@@ -80,8 +98,11 @@ struct Consumer : Ring<S::kStages> {
   __device__ void release(uint32_t stage) const {
     if (releases) arrive_in_cluster(empty_barriers + 8 * stage);
   }
+
+  // Two teams can take turns at the tensor cores, the first team first.
+  __device__ void await_turn() { await(shared_address(&shared.turn[team()]), (turns++ ^ team() ^ 1) & 1); }
   __device__ void pass_turn() const {
-    if (S::kPingPong && lane == 0) arrive(shared_address(&shared.turn[team() ^ 1]));
+    arrive(shared_address(&shared.turn[team() ^ 1]));
   }
 };
 
@@ -90,6 +111,38 @@ struct StageFill {
   uint32_t stage, scales, barrier;
   int multicast, rank;
   bool prefetch_only;
+  bool keep_right;  // the stage still holds this very block of the right operand
+};
+
+// Walks along K through the boxes that make up this block's share of an operand's tile.
+// All that the copies need is worked out once for a tile, since one thread must keep every stage full.
+class BoxCursor {
+ public:
+  __device__ BoxCursor(const OperandCopy& copy, int start, int depth, int block_depth, int batch, int part_of_pair)
+      : slabs_(copy.slabs), slab_width_(copy.slab_width), slab_bytes_(copy.slab_rows * 128) {
+    const int first_row = part_of_pair * (copy.slab_rows >> 1);
+    at_ = {copy.col_dense ? start : depth, (copy.col_dense ? depth : start) + first_row, copy.batched ? batch : 0};
+    inner_step_ = copy.col_dense ? 0 : block_depth, outer_step_ = block_depth - inner_step_;
+    offset_ = first_row * 128;
+  }
+
+  __device__ __forceinline__ void copy(const StageFill& to, uint32_t offset, const CUtensorMap& map, bool to_pair) const {
+    Corner at = at_;
+    uint32_t target = to.stage + offset + offset_;
+    int slabs = slabs_;
+#pragma unroll 1
+    do {
+      to.prefetch_only ? prefetch_box(map, at) : load_box(target, map, at, to.barrier, to_pair);
+      at.inner += slab_width_, target += slab_bytes_;
+    } while (--slabs);
+  }
+
+  __device__ void advance() { at_.inner += inner_step_, at_.outer += outer_step_; }
+
+ private:
+  const int slabs_, slab_width_, slab_bytes_;
+  int inner_step_, outer_step_, offset_;
+  Corner at_;
 };
 
 // Copies this block's share of a tile of an operand, from `map`, to `offset` in the stage.

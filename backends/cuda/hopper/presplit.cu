@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(kThreads) presplit_kernel(const __grid_constan
   const auto inside = [&](int i) { return i * col_step < cols_left && i * depth_step < depth_left; };
   if (threadIdx.x % 8 < kPerThread && inside(threadIdx.x % 8)) prefetch_l2(first + threadIdx.x % 8 * stride);
   await_previous_kernel();
+  admit_next_kernel();
   float v[kPerThread];
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) v[i] = inside(i) ? first[i * stride] : 0.0f;

@@ -46,7 +46,14 @@ __device__ __forceinline__ void await(uint32_t barrier, uint32_t parity) {
 
 // Orders earlier writes to shared memory before other blocks' later reads.
 __device__ __forceinline__ void sync_cluster() {
+#if CUDART_VERSION >= 12080
+  // The barrier's own release would also wait for global memory.
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
+          : "memory");
+#else
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+#endif
 }
 
 // Only meets: it does not wait for earlier stores to land.
@@ -67,7 +74,7 @@ __device__ __forceinline__ bool any_in_team(int team, bool vote) {
       : "=r"(result)
       : "r"(2 + team), "r"(uint32_t{vote})
       : "memory");
-  return result;
+  return __any_sync(kWholeWarp, result);  // tells the compiler that branches on it keep the warp together
 }
 
 __device__ __forceinline__ bool elect_one() {
@@ -151,6 +158,10 @@ __device__ __forceinline__ void store_matrices(uint32_t row, uint32_t r0, uint32
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r0), "r"(r1), "r"(r2),
                "r"(r3)
                : "memory");
+}
+
+__device__ __forceinline__ void store_pair(uint32_t target, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target), "f"(first), "f"(second) : "memory");
 }
 
 __device__ __forceinline__ float4 load_from_cluster(uint32_t remote) {

@@ -8,8 +8,8 @@
 namespace fusedops::hopper {
 namespace {
 
-// Left values keep 21 bits down to this many binades under their row's largest. Smaller ones get a second round.
-constexpr int kLeftSpread = 18;
+// Left values keep 20 bits down to this many binades under their row's largest. Smaller ones get a second round.
+constexpr int kLeftSpread = 19;
 
 template <typename S>
 struct Split {
@@ -24,115 +24,161 @@ struct Split {
   };
   static constexpr int kLeftBytes = S::kRows * kSplitDepth * 4, kPlaneBytes = S::kCols * 128;
   static constexpr int kStageBytes = kLeftBytes + 2 * kPlaneBytes, kBytesPerFill = kStageBytes + sizeof(Scales);
+#ifndef TURNS
+#define TURNS 1
+#endif
+  static constexpr bool kTakeTurns = S::kTeams > 1 && TURNS;
   static constexpr int kSums = S::kCols / 2;
   static_assert(S::kBlocks == 1 && !S::kPingPong);
 
-  static __device__ __forceinline__ void fill(const Operands& operands, const Job& job, const Tile& tile, int block,
-                                              const StageFill& to) {
-    copy_operand(to, 0, operands.left, operands.left.map, tile.row, block * kSplitDepth, tile.batch, false);
-    if (to.prefetch_only) return;
-    const int col_tile = static_cast<uint32_t>(tile.col) * (job.right.up ? 2 : 1) / S::kCols;
-    const uint8_t* record = operands.right.record(tile.right_batch, col_tile, block);
-    const bool to_pair = to.multicast > 1;
-    const int first = to_pair ? to.rank * kPlaneBytes : 0;
-    load_bytes(to.stage + kLeftBytes + first, record + first, to_pair ? kPlaneBytes : 2 * kPlaneBytes, to.barrier,
-               to_pair);
-    load_bytes(to.scales, record + 2 * kPlaneBytes, sizeof(Scales), to.barrier, false);
-  }
+  struct Loader {
+    static constexpr int kKeptBytes = 2 * kPlaneBytes + sizeof(Scales);
+    const Operands& operands;
+    const bool to_pair;
+    const int first;  // byte of the planes that this block copies
+    const uint8_t* record;
+    BoxCursor left;
+
+    __device__ Loader(const Operands& operands, const Job& job, const Tile& tile, int multicast, int rank)
+        : operands(operands),
+          to_pair(S::kTeams > 1 && multicast > 1),
+          first(to_pair ? rank * kPlaneBytes : 0),
+          record(operands.right.record(tile.right_batch, uint32_t(tile.col) * (job.right.up ? 2 : 1) / S::kCols,
+                                       tile.first_block)),
+          left(operands.left, tile.row, tile.first_block * kSplitDepth, kSplitDepth, tile.batch, 0) {}
+
+    __device__ __forceinline__ void fill(const StageFill& to) {
+      left.copy(to, 0, operands.left.map, false);
+      if (!to.prefetch_only && !to.keep_right) {
+        load_bytes(to.stage + kLeftBytes + first, record + first, (to_pair ? 1 : 2) * kPlaneBytes, to.barrier, to_pair);
+        load_bytes(to.scales, record + 2 * kPlaneBytes, sizeof(Scales), to.barrier, false);
+      }
+      left.advance();
+      record += kKeptBytes;
+    }
+  };
 
   // A thread's share of a block of the left operand: x[r][2 * j + i] is row r * 8, slot 8 * j + 2 * (lane % 4) + i.
-  using Share = float[2][16];
+  struct Share {
+    alignas(16) float x[2][16];
+    int top[2];  // every x of a row is under 2^(top + 1)
+  };
 
-  static __device__ __forceinline__ void load_share(Share& x, const uint8_t* stage, int row, int quad, bool col_dense) {
-    if (col_dense) {
+  template <bool kColDense>
+  static __device__ __forceinline__ void load_share(Share& share, const Consumer<Split>& consumer, const uint8_t* stage) {
+    const int row = consumer.warp_row() + consumer.lane / 4, quad = consumer.lane % 4;
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        x[i / 16][i % 16] = load_col_dense<kSplitDepth>(stage + i % 16 / 2 * 8 * 128, row + i / 16 * 8, 2 * quad + i % 2);
-      }
-    } else {
+    for (int r = 0; r < 2; ++r) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const uint8_t* slab = stage + i / 2 % 2 * S::kRows * 128 + i / 4 * 8 * 128;
-        reinterpret_cast<float4*>(x[i / 4])[i % 4] =
-            *reinterpret_cast<const float4*>(slab + swizzled(row, 32 * quad + i % 2 * 16));
+      for (int i = 0; i < 16; i += kColDense ? 1 : 4) {
+        if constexpr (kColDense) {
+          share.x[r][i] = load_col_dense<kSplitDepth>(stage + i / 2 * 8 * 128, row + 8 * r, 2 * quad + i % 2);
+        } else {
+          const uint8_t* slab = stage + (i / 8 * S::kRows + 8 * r) * 128;
+          reinterpret_cast<float4&>(share.x[r][i]) =
+              *reinterpret_cast<const float4*>(slab + swizzled(row, 32 * quad + i % 8 * 4));
+        }
       }
     }
   }
 
-  // sums += x @ right, for x under 2^(top + 1).
-  static __device__ __forceinline__ void add_split_product(float (&sums)[kSums], const Share& x, const int (&top)[2],
-                                                           const uint8_t* stage, const Scales& scales, int quad) {
-    using Product = Wgmma<S::kCols>;
-    const uint64_t right_high = describe(shared_address(stage) + kLeftBytes), right_low = right_high + kPlaneBytes / 16;
-    const float gain[2] = {power_of_two(kScaledTop - top[0]), power_of_two(kScaledTop - top[1])};
-    float partial[kSums];
+  // Starts partial = share @ right, in the scaled units of both.
+  static __device__ __forceinline__ void start_products(float (&partial)[kSums], const Share& share, const uint8_t* stage,
+                                                        Consumer<Split>& consumer, bool turns) {
+    const auto product = [&](const uint32_t(&left)[4], int plane, int step, bool add) {
+      const uint64_t right = describe(shared_address(stage) + kLeftBytes) + plane * kPlaneBytes / 16;
+      Wgmma<S::kCols>::template from_registers<Input::kFloat16>(partial, left, right + step * kDepthStep<false>, add);
+    };
     uint32_t high[4][4], low[4][4], shrunk[4][4];
     // The small products go first, so that only four additions truncate at full size.
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float* pair = &x[i % 2][4 * step + i / 2 * 2];
-        const float first = pair[0] * gain[i % 2], second = pair[1] * gain[i % 2];
+        const float* pair = &share.x[i % 2][4 * step + i / 2 * 2];
+        const float gain = power_of_two(kScaledTop - share.top[i % 2]), first = pair[0] * gain, second = pair[1] * gain;
         high[step][i] = pack<__half>(first, second);
         const float2 kept = unpack_float16(high[step][i]);
         low[step][i] = pack<__half>(first - kept.x, second - kept.y);
         reinterpret_cast<__half2&>(shrunk[step][i]) =
             __hmul2(reinterpret_cast<const __half2&>(high[step][i]), __float2half2_rn(1 / kLowGain));
       }
+      if (step == 0 && turns) consumer.await_turn();
       begin_products();
-      Product::template from_registers<Input::kFloat16>(partial, low[step], right_high + step * kDepthStep<false>, step);
-      Product::template from_registers<Input::kFloat16>(partial, shrunk[step], right_low + step * kDepthStep<false>, 1);
+      product(low[step], 0, step, step > 0);
+      product(shrunk[step], 1, step, true);
+      if (S::kCols >= 64 && step < 3) end_basic_block(consumer.stage);
     }
 #pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      Product::template from_registers<Input::kFloat16>(partial, high[step], right_high + step * kDepthStep<false>, 1);
-    }
+    for (int step = 0; step < 4; ++step) product(high[step], 0, step, true);
     commit_products();
-    await_products<0>();
-    pin(partial);
-    const float row_scale[2] = {power_of_two(top[0] - kScaledTop), power_of_two(top[1] - kScaledTop)};
+    if (turns) consumer.pass_turn();
+  }
+
+  static __device__ __forceinline__ void add_partial(float (&sums)[kSums], float (&partial)[kSums], const Share& share,
+                                                     const Consumer<Split>& consumer) {
+    const float* scales = consumer.shared.scales[consumer.stage].of_col + consumer.lane % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      const float2 col_scale = *reinterpret_cast<const float2*>(&scales.of_col[i / 4 * 8 + 2 * quad]);
-      sums[i] = fmaf(partial[i] * (i % 2 ? col_scale.y : col_scale.x), row_scale[i / 2 % 2], sums[i]);
+      const float2 of_cols = *reinterpret_cast<const float2*>(scales + i / 4 * 8);
+      const float of_row = power_of_two(share.top[i / 2 % 2] - kScaledTop);
+      sums[i] = fmaf(partial[i] * (i % 2 ? of_cols.y : of_cols.x), of_row, sums[i]);
     }
   }
 
   // Adds the current stage's product, or returns false, the whole team alike, if splitting would lose accuracy.
-  static __device__ __forceinline__ bool try_split(Consumer<Split>& consumer, bool col_dense, float (&sums)[kSums]) {
-    const int row = consumer.warp_row() + consumer.lane / 4, quad = consumer.lane % 4;
+  template <bool kColDense>
+  static __device__ __forceinline__ bool try_split(Consumer<Split>& consumer, float (&sums)[kSums], bool turns) {
     const uint8_t* stage = consumer.await_stage();
-    const Scales& scales = consumer.shared.scales[consumer.stage];
-    alignas(16) Share x;
-    load_share(x, stage, row, quad, col_dense);
-    bool lossy = scales.of_col[threadIdx.x % S::kCols] == 0.0f, wide = false;
-    int top[2];
+    Share share;
+    load_share<kColDense>(share, consumer, stage);
+    Magnitudes magnitudes[2];
+#pragma unroll
+    for (int i = 0; i < 32; ++i) magnitudes[i % 2].include_in_largest(share.x[i % 2][i / 2]);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      Magnitudes magnitudes;
-#pragma unroll
-      for (int i = 0; i < 16; ++i) magnitudes.include(x[r][i]);
-      magnitudes.share_largest<4>();
-      top[r] = magnitudes.top_exponent();
-      wide |= magnitudes.any_below(top[r] - kLeftSpread);
-      lossy |= magnitudes.any_extreme() | magnitudes.any_below(top[r] - 2 * kLeftSpread - 1);
+      magnitudes[r].share_largest<4>();
+      share.top[r] = magnitudes[r].top_exponent();
     }
-    if (!any_in_team(consumer.team(), lossy | wide)) {
-      add_split_product(sums, x, top, stage, scales, quad);
+    // The products start at once, and the team makes sure that they were sound while they run.
+    float partial[kSums];
+    start_products(partial, share, stage, consumer, turns);
+    end_basic_block(consumer.stage);
+    pin(share.x[0]), pin(share.x[1]);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) magnitudes[i % 2].include_in_smallest(share.x[i % 2][i / 2]);
+    bool lossy = consumer.shared.scales[consumer.stage].of_col[(consumer.warp * 32 + consumer.lane) % S::kCols] == 0.0f;
+    bool wide = false;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      wide |= magnitudes[r].any_below(share.top[r] - kLeftSpread);
+      lossy |= magnitudes[r].any_extreme();
+    }
+    const bool unsound = any_in_team(consumer.team(), lossy | wide);
+    await_products<0>();
+    pin(partial);
+    if (!unsound) {
+      add_partial(sums, partial, share, consumer);
       return true;
     }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) lossy |= magnitudes[r].any_below(share.top[r] - 2 * kLeftSpread - 1);
     if (any_in_team(consumer.team(), lossy)) return false;
-    const float border[2] = {power_of_two(top[0] - kLeftSpread), power_of_two(top[1] - kLeftSpread)};
+    // One round for the large values, and one for the small.
 #pragma unroll 1
     for (int small = 0; small < 2; ++small) {
-      load_share(x, stage, row, quad, col_dense);
+      load_share<kColDense>(share, consumer, stage);
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        if ((fabsf(x[i / 16][i % 16]) < border[i / 16]) != small) x[i / 16][i % 16] = 0.0f;
+      for (int r = 0; r < 2; ++r) {
+        const float border = power_of_two(share.top[r] - kLeftSpread);
+#pragma unroll
+        for (float& x : share.x[r]) x = (fabsf(x) < border) == small ? x : 0.0f;
+        if (small) share.top[r] -= kLeftSpread + 1;
       }
-      add_split_product(sums, x, top, stage, scales, quad);
-      top[0] -= kLeftSpread + 1, top[1] -= kLeftSpread + 1;
+      start_products(partial, share, stage, consumer, false);
+      await_products<0>();
+      pin(partial);
+      add_partial(sums, partial, share, consumer);
     }
     return true;
   }
@@ -143,7 +189,8 @@ struct Split {
     const uint8_t* stage = consumer.await_stage();
     const float* scales = consumer.shared.scales[consumer.stage].of_col;
 #pragma unroll 1
-    for (int slot = consumer.lane % 4 * 2; slot < kSplitDepth; slot += 8) {
+    for (int first_slot = 0; first_slot < kSplitDepth; first_slot += 8) {
+      const int slot = first_slot + consumer.lane % 4 * 2;
       double left[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -181,17 +228,20 @@ struct Split {
     // One lossy block may be chance. After a second, the rest of the tile stays in float64.
     bool seen_lossy = false;
 #pragma unroll 1
-    while (blocks > 0) {
-      if (try_split(consumer, operands.left.col_dense, sums)) {
-        finish_block();
-        continue;
+    while (true) {
+      if (operands.left.col_dense) {
+        while (blocks > 0 && try_split<true>(consumer, sums, kTakeTurns)) finish_block();
+      } else {
+        while (blocks > 0 && try_split<false>(consumer, sums, kTakeTurns)) finish_block();
       }
+      if (blocks == 0) return;
       double exact[kSums];
 #pragma unroll
       for (int i = 0; i < kSums; ++i) exact[i] = sums[i];
       do {
         add_float64_product(consumer, operands.left.col_dense, exact);
         finish_block();
+        if (seen_lossy && blocks > 0 && kTakeTurns) consumer.await_turn(), consumer.pass_turn();
       } while (seen_lossy && blocks > 0);
       seen_lossy = true;
 #pragma unroll
@@ -203,7 +253,7 @@ struct Split {
 template <typename S>
 Status launch_split(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Split<S>> params;
-  params.operands.prefetch_blocks = knob(1, S::kStages);
+  params.operands.prefetch_blocks = knob(1, 1);
   FUSEDOPS_TRY(presplit(launch, job, S::kCols, params.operands.right));
   FUSEDOPS_TRY(encode_operand(params.operands.left, job.left, job, S::kRows, kSplitDepth, 1));
   return launch_gemm(launch, job, plan, kSplitDepth, params);

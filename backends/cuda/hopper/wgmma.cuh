@@ -32,6 +32,15 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+// The assembler likes to gather products after all the arithmetic that could have run beside them. It moves nothing
+// across this loop, which never repeats since `not_all_ones` is not, though the assembler cannot tell.
+__device__ __forceinline__ void end_basic_block(uint32_t not_all_ones) {
+  asm volatile(
+      "{\n.reg .pred done;\nagain:\nsetp.ne.u32 done, %0, -1;\n@done bra.uni end;\n"
+      "nanosleep.u32 1;\nbra.uni again;\nend:\n}" ::"r"(not_all_ones)
+      : "memory");
+}
+
 template <int kCols>
 struct Wgmma;
 

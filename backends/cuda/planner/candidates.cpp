@@ -14,7 +14,10 @@ constexpr int kMaxSplit = 8;                       // the largest portable clust
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32;
   if (is_quantized(spec) != s.quantized()) return false;
-  if (!is_hopper(spec)) return is_float == (spec.family == Family::kPortableFloat);
+  if (!is_hopper(spec)) {
+    const bool fast_float64 = card.capability == 80 || card.capability == 90 || card.capability == 100;
+    return is_float == (spec.family == Family::kPortableFloat) && (!is_float || spec.stages > 0 || fast_float64);
+  }
 #ifndef FUSEDOPS_HOPPER
   return false;
 #endif

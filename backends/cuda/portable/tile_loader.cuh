@@ -3,26 +3,37 @@
 
 #include "../../common/epilogue.cuh"
 #include "../job.h"
-#include "../ptx.cuh"
+#include "warps.cuh"
 
 namespace fusedops::portable {
 
-constexpr int kThreads = 256;
-
-// A tile of kExtent by kDepth keeps the orientation that it has in global memory. Padded rows avoid bank conflicts.
+// A tile of kExtent by kDepth keeps the orientation that it has in global memory: it is lines along the dense axis,
+// padded against bank conflicts. Each half of the threads loads half of the extent, which lets a gated tile's second
+// half come from the up matrix. A thread copies one run of elements from every few lines.
 template <typename T, int kExtent, int kDepth>
 class TileLoader {
-  static constexpr int kVector = 16 / sizeof(T);
+  static constexpr int kVector = 16 / sizeof(T), kHalf = kExtent / 2, kHalfThreads = kThreads / 2;
   static constexpr int kRowPitch = kDepth + kVector, kColPitch = kExtent + 8;
+  static constexpr int kPerThread = kExtent * kDepth / kThreads;
 
  public:
   static constexpr int kElements = kExtent * kRowPitch > kDepth * kColPitch ? kExtent * kRowPitch : kDepth * kColPitch;
 
   __device__ TileLoader(const Operand& operand, int batch, int64_t start, int64_t end, int64_t depth)
-      : operand_(operand),
-        offset_(offset_of(operand, batch, start, 0)),
-        depth_(depth),
-        extent_(min(end - start, int64_t{kExtent})) {}
+      : operand_(operand), depth_(depth) {
+    const int half = threadIdx.x / kHalfThreads, thread = threadIdx.x % kHalfThreads;
+    const int run_bits = aligned() ? bits_of(kVector) : 0;
+    const int line_bits = (col_dense() ? bits_of(kHalf) : bits_of(kDepth)) - run_bits;
+    const int inner = (thread & (1 << line_bits) - 1) << run_bits, line = thread >> line_bits;
+    const int row = col_dense() ? inner : line;
+    line_step_ = kHalfThreads >> line_bits;
+    first_depth_ = col_dense() ? line : inner;
+    target_ = index(half * kHalf + row, first_depth_);
+    start += row + (operand.up ? 0 : half * kHalf);
+    rows_left_ = min(end - start, int64_t{kExtent});
+    source_ = static_cast<const T*>(operand.up && half ? operand.up : operand.data) +
+              offset_of(operand, batch, start, first_depth_);
+  }
 
   __device__ bool col_dense() const { return is_col_dense(operand_.layout); }
   __device__ int index(int row, int depth) const {
@@ -30,67 +41,52 @@ class TileLoader {
   }
 
   __device__ void prefetch(int block) const {
-    visit<2 * kVector>(block, [](int, const T* source, int valid) {
+    const auto touch = [](int, int, const T* source, int valid) {
       if (valid) prefetch_l2(source);
-    });
+    };
+    aligned() ? visit<kVector>(block, touch) : visit<1>(block, touch);
   }
 
   __device__ void load(T* tile, int block) const {
-    if (is_aligned(operand_.layout)) {
-      visit<kVector>(block, [&](int at, const T* source, int valid) {
+    if (aligned()) {
+      visit<kVector>(block, [&](int, int at, const T* source, int valid) {
         copy_async<16>(tile + at, source, valid * sizeof(T));
       });
     } else if constexpr (sizeof(T) == 4) {
-      visit<1>(block, [&](int at, const T* source, int valid) { copy_async<4>(tile + at, source, valid * 4); });
+      visit<1>(block, [&](int, int at, const T* source, int valid) { copy_async<4>(tile + at, source, valid * 4); });
     } else {
       // There is no two-byte asynchronous copy. Fetch everything first, so that the loads overlap.
-      T values[kExtent * kDepth / kThreads];
-      int count = 0;
-      visit<1>(block, [&](int, const T* source, int valid) { values[count++] = valid ? __ldcg(source) : T(0.0f); });
-      count = 0;
-      visit<1>(block, [&](int at, const T*, int) { tile[at] = values[count++]; });
+      T values[kPerThread];
+      visit<1>(block, [&](int i, int, const T* source, int valid) { values[i] = load_if(valid, source); });
+      visit<1>(block, [&](int i, int at, const T*, int) { tile[at] = values[i]; });
     }
   }
 
  private:
-  // Calls body(index in the tile, source, elements that exist) for this thread's runs of kWidth elements.
-  template <int kWidth, typename Body>
-  __device__ __forceinline__ void visit(int block, Body body) const {
-    if (col_dense()) {
-      visit_oriented<kWidth, true>(block, body);
-    } else {
-      visit_oriented<kWidth, false>(block, body);
-    }
-  }
+  static __device__ constexpr int bits_of(int power) { return power > 1 ? 1 + bits_of(power / 2) : 0; }
+  __device__ bool aligned() const { return is_aligned(operand_.layout); }
 
-  template <int kWidth, bool kColDense, typename Body>
-  __device__ __forceinline__ void visit_oriented(int block, Body body) const {
-    constexpr int kRunsPerLine = (kColDense ? kExtent : kDepth) / kWidth, kLines = kColDense ? kDepth : kExtent;
-    constexpr int kLineStep = kThreads / kRunsPerLine;
-    const int64_t first_depth = int64_t{block} * kDepth;
-    const int depth_left = min(depth_ - first_depth, int64_t{kDepth});
-    uint32_t thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));  // else the addresses of all six variants are hoisted, and spill
-    const int inner = thread % kRunsPerLine * kWidth, first_line = thread / kRunsPerLine;
-    if (kLineStep > kLines && first_line >= kLines) return;
-    const T* source = static_cast<const T*>(operand_.data) + offset_ +
-                      offset_of(operand_, 0, kColDense ? inner : first_line, first_depth + (kColDense ? first_line : inner));
-    const int64_t stride = kLineStep * (kColDense ? operand_.col_stride : operand_.row_stride);
-    // A gated tile's second half is the same rows of the up matrix.
-    const int own_rows = operand_.up ? kExtent / 2 : kExtent;
-    const int64_t to_up = static_cast<T*>(operand_.up) - static_cast<T*>(operand_.data) - own_rows * operand_.row_stride;
+  // Calls body(run, index in the tile, source, elements that exist) for this thread's runs of kRun elements.
+  template <int kRun, typename Body>
+  __device__ __forceinline__ void visit(int block, Body body) const {
+    const int64_t depth = int64_t{block} * kDepth;
+    const int depth_left = int(min(depth_ - depth, int64_t{kDepth})) - first_depth_;
+    const int valid = max(min(col_dense() ? rows_left_ : depth_left, kRun), 0);
+    int lines_left = col_dense() ? depth_left : rows_left_, at = target_;
+    const T* source = source_ + depth * operand_.col_stride;
+    const int64_t stride = line_step_ * (col_dense() ? operand_.col_stride : operand_.row_stride);
 #pragma unroll
-    for (int step = 0; step < kLines; step += kLineStep, source += stride) {
-      const int line = first_line + step, row = kColDense ? inner : line;
-      const int rows_left = extent_ - (row & (own_rows - 1)), depths_left = depth_left - (kColDense ? line : inner);
-      const int valid = rows_left > 0 && depths_left > 0 ? min(kColDense ? rows_left : depths_left, kWidth) : 0;
-      body(line * (kColDense ? kColPitch : kRowPitch) + inner, row < own_rows ? source : source + to_up, valid);
+    for (int i = 0; i < kPerThread / kRun; ++i) {
+      body(i, at, source, lines_left > 0 ? valid : 0);
+      source += stride, lines_left -= line_step_, at += line_step_ * (col_dense() ? kColPitch : kRowPitch);
+      asm volatile("" : "+r"(at), "+r"(lines_left), "+l"(source));  // else every run's values are hoisted, and spill
     }
   }
 
   const Operand& operand_;
-  const int64_t offset_, depth_;
-  const int extent_;
+  const int64_t depth_;
+  const T* source_;
+  int line_step_, first_depth_, target_, rows_left_;
 };
 
 }  // namespace fusedops::portable

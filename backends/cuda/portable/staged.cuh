@@ -1,0 +1,186 @@
+// The portable mainloop for tiles that reuse their operands: a cp.async pipeline through shared memory.
+#pragma once
+
+#include "../magnitudes.cuh"
+#include "../scheduler.cuh"
+#include "tile_loader.cuh"
+
+namespace fusedops::portable {
+
+template <typename T, int kIndex>
+class Staged {
+  using W = Warps<kIndex>;
+  static constexpr int kStages = kKernels[kIndex].stages, kDepth = kKernels[kIndex].depth / sizeof(T);
+  static constexpr int kDown = W::kDown, kAcross = W::kAcross;
+  static constexpr int kStepDepth = 32 / sizeof(T), kSteps = kDepth / kStepDepth / W::kTeams;
+  using Left = TileLoader<T, W::kRows, kDepth>;
+  using Right = TileLoader<T, W::kCols, kDepth>;
+  template <typename Sum>
+  using Sums = typename W::template Sums<Sum>;
+
+  struct Stage {
+    T left[Left::kElements], right[Right::kElements];
+  };
+
+ public:
+  static constexpr size_t kSharedBytes = sizeof(Stage) * kStages;
+
+  __device__ Staged(const Job& job, const Tile& tile, void* shared)
+      : job_(job),
+        tile_(tile),
+        shared_(shared),
+        left_(job.left, tile.batch, tile.row, tile.row_end, job.depth),
+        right_(job.right, tile.right_batch, tile.col, job.right.extent, job.depth) {}
+
+  __device__ void prefetch() const {
+#pragma unroll 1
+    for (int block = 0; block < min(tile_.blocks, kStages); ++block) {
+      left_.prefetch(tile_.first_block + block);
+      right_.prefetch(tile_.first_block + block);
+    }
+  }
+
+  // Leaves the teams' sums in shared memory, in place of the stages.
+  __device__ void multiply() const {
+    if constexpr (sizeof(T) == 2) {
+      multiply_halves();
+    } else if (!multiply_split()) {
+      multiply_float64();
+    }
+  }
+
+ private:
+  static __device__ int step_depth(int step) { return (step * W::kTeams + W::team()) * kStepDepth; }
+
+  // Runs `multiply` on each stage. Gives up, in every thread alike, once it has returned false in any.
+  template <typename Multiply>
+  __device__ __forceinline__ bool for_each_stage(Multiply multiply) const {
+    Stage* stages = static_cast<Stage*>(shared_);
+    bool sound = true;
+#pragma unroll 1
+    for (int ahead = 0; ahead < tile_.blocks + kStages - 1; ++ahead) {
+      const int block = ahead - (kStages - 1);
+      if (block >= 0) {
+        await_copies<kStages - 2>();
+        if (__syncthreads_or(!sound)) break;
+      }
+      if (ahead < tile_.blocks) {
+        left_.load(stages[ahead % kStages].left, tile_.first_block + ahead);
+        right_.load(stages[ahead % kStages].right, tile_.first_block + ahead);
+      }
+      commit_copies();
+      if (block >= 0) sound = multiply(stages[block % kStages]);
+    }
+    await_copies<0>();
+    return !__syncthreads_or(!sound);
+  }
+
+  // A 16x16 piece of a 16-bit tile: rows 0-7 then rows 8-15 of the first eight depths, then the same for the rest.
+  template <typename Loader>
+  static __device__ void load_piece(uint32_t (&piece)[4], const Loader& loader, const T* tile, int row, int depth) {
+    row += W::lane() / 8 % 2 * 8, depth += W::lane() / 16 * 8;
+    (loader.col_dense() ? depth : row) += W::lane() % 8;
+    load_matrices(piece, tile + loader.index(row, depth), loader.col_dense());
+  }
+
+  __device__ void multiply_halves() const {
+    Sums<float> sums = {};
+    for_each_stage([&](const Stage& stage) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        uint32_t a[kDown][4], b[kAcross / 2][4];
+#pragma unroll
+        for (int i = 0; i < kDown; ++i) load_piece(a[i], left_, stage.left, W::row() + 16 * i, step_depth(step));
+#pragma unroll
+        for (int j = 0; j < kAcross / 2; ++j) {
+          load_piece(b[j], right_, stage.right, W::col() + 16 * j, step_depth(step));
+        }
+        W::for_each_mma([&](int i, int j) { mma<T>(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]); });
+      }
+      return true;
+    });
+    W::share(shared_, sums);
+  }
+
+  // One step's fragments of float32 tiles, each value passed through `convert`.
+  template <typename Value>
+  struct Fragments {
+    Value a[kDown][4], b[kAcross][2];
+  };
+
+  template <typename Value, typename Convert>
+  __device__ __forceinline__ Fragments<Value> load_floats(const Stage& stage, int step, Convert convert) const {
+    Fragments<Value> result;
+    const T* left = stage.left + left_.index(W::row() + W::lane() / 4, step_depth(step) + W::lane() % 4);
+    const T* right = stage.right + right_.index(W::col() + W::lane() / 4, step_depth(step) + W::lane() % 4);
+#pragma unroll
+    for (int i = 0; i < 4 * kDown; ++i) {
+      result.a[i / 4][i % 4] = convert(left[left_.index(i / 4 * 16 + i % 2 * 8, i / 2 % 2 * 4)]);
+    }
+#pragma unroll
+    for (int j = 0; j < 2 * kAcross; ++j) result.b[j / 2][j % 2] = convert(right[right_.index(j / 2 * 8, j % 2 * 4)]);
+    return result;
+  }
+
+  // Three TF32 products stand for one of float32. Returns false if a value's magnitude rules that out.
+  __device__ bool multiply_split() const {
+    Sums<float> sums = {}, small = {};
+    Magnitudes magnitudes;
+    const bool sound = for_each_stage([&](const Stage& stage) {
+      if (job_.tf32) {
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          const auto f = load_floats<uint32_t>(stage, step, round_to_tf32);
+          W::for_each_mma([&](int i, int j) { mma<float>(sums[i][j], f.a[i], f.b[j][0], f.b[j][1]); });
+        }
+        return true;
+      }
+      Sums<float> large = {};  // tensor cores truncate as they add, so only one stage is summed in them
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const auto rounded = [](float x) { return (__float_as_uint(x) + 0x1000) & 0xffffe000; };
+        const auto high = load_floats<uint32_t>(stage, step, rounded);
+        const auto low = load_floats<uint32_t>(stage, step, [&](float x) {
+          magnitudes.include(x);
+          return __float_as_uint(x - __uint_as_float(rounded(x)));
+        });
+        W::for_each_mma([&](int i, int j) { mma<float>(small[i][j], low.a[i], high.b[j][0], high.b[j][1]); });
+        W::for_each_mma([&](int i, int j) { mma<float>(large[i][j], high.a[i], high.b[j][0], high.b[j][1]); });
+        W::for_each_mma([&](int i, int j) { mma<float>(small[i][j], high.a[i], low.b[j][0], low.b[j][1]); });
+      }
+      add(sums, large);
+      return !magnitudes.any_extreme();
+    });
+    add(sums, small);
+    if (sound) W::share(shared_, sums);
+    return sound;
+  }
+
+  __device__ void multiply_float64() const {
+    Sums<double> sums = {};
+    for_each_stage([&](const Stage& stage) {
+#pragma unroll 1
+      for (int step = 0; step < kSteps; ++step) {
+        const auto f = load_floats<double>(stage, step, [](float x) { return double{x}; });
+        W::for_each_mma([&](int i, int j) { mma_float64(sums[i][j], f.a[i], f.b[j]); });
+      }
+      return true;
+    });
+    W::share(shared_, sums);
+  }
+
+  static __device__ __forceinline__ void add(Sums<float>& sums, const Sums<float>& part) {
+    W::for_each_mma([&](int i, int j) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) sums[i][j][e] += part[i][j][e];
+    });
+  }
+
+  const Job& job_;
+  const Tile& tile_;
+  void* const shared_;
+  const Left left_;
+  const Right right_;
+};
+
+}  // namespace fusedops::portable
