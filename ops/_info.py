@@ -53,7 +53,7 @@ def show_plans(text: str) -> None:
     candidates = planner.candidate_plans(text)
     print(f"\nplans for {text}, on sm_{capability} with {multiprocessors} multiprocessors (times are modelled)")
     for plan, microseconds, scratch in candidates[:SHOWN_PLANS]:
-        print(f"  {plan:<60} {microseconds:10.1f} us {scratch:>14,} bytes of scratch")
+        print(f"  {plan:<80} {microseconds:10.1f} us {scratch:>14,} bytes of scratch")
     if torch.cuda.is_available():
         print(f"chosen: {_run_once(text)}")
 

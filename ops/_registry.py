@@ -13,7 +13,7 @@ LIBRARY = torch.library.Library("fusedops", "FRAGMENT")
 
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1")
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype])
-_OLD_VMAP = _C._parse_dispatch_key("VmapMode")
+_OLD_VMAP: Any = _C._parse_dispatch_key("VmapMode")
 
 Function = Callable[..., Any]
 

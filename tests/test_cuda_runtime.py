@@ -72,6 +72,19 @@ def test_streams_do_not_share_scratch(dtype, threads):
     assert everywhere(torch.stack(results[1::2]), 32768)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_products_that_fill_the_card_can_overlap(dtype):
+    problems = [Case(m, 4096, 4096, dtype).build("cuda") for m in (4096, 1160)]
+    expected = [ops.matmul_prelu(*problem[:4]) for problem in problems]
+    streams, matches = [torch.cuda.Stream(priority=priority) for priority in (0, -1)], []
+    torch.cuda.synchronize()
+    for index in [0, 1] * 20:
+        with torch.cuda.stream(streams[index]):
+            matches.append((ops.matmul_prelu(*problems[index][:4]) == expected[index]).all())
+    torch.cuda.synchronize()
+    assert torch.stack(matches).all()
+
+
 def test_a_new_thread_can_make_its_first_gpu_call():
     problem = Case(256, 256, 256, torch.float16).build("cuda")
     ops.matmul_prelu(*problem[:4])  # leaves a free block, so that the thread's call reaches no allocator

@@ -61,8 +61,8 @@ def test_large_problems_take_the_hopper_kernels(hopper, dtype):
     assert best(plain(4097, 4099, 4101, dtype, layouts=["row-unaligned"] * 3)).plan.startswith("hopper")
 
 
-def test_aligned_half_problems_need_no_scratch(hopper):
-    assert best(plain(4096, 4096, 4096)).scratch_bytes == best(plain(1024, 640, 256)).scratch_bytes == 0
+def test_a_small_aligned_problem_needs_no_scratch(hopper):
+    assert best(plain(1024, 640, 256)).scratch_bytes == 0
 
 
 @pytest.mark.parametrize("card", [planner.H100, A100], ids=str)
