@@ -16,6 +16,7 @@ from ._fused_matmul import fused_matmul
 from ._gradients import _summed_product as summed_product
 from ._problem import Problem, check, check_operand, check_out_dtype, check_tensor, empty_result
 from ._quantized.product import product as quantized_product
+from ._quantized.product import product_dtype
 from ._quantized.weight import QuantizedWeight
 from ._registry import autocast_dtype, define
 
@@ -45,7 +46,7 @@ def matmul_gated_silu(
 
 def _quantized(a: Tensor, b_gate: QuantizedWeight, b_up: QuantizedWeight, out_dtype: torch.dtype | None) -> Tensor:
     _check_same_shape(b_gate, b_up)
-    dtype = autocast_dtype(a) or a.dtype
+    dtype = product_dtype(a)
     check_out_dtype(_OP, dtype, out_dtype)
     wide = torch.promote_types(dtype, torch.float32)
     gate = quantized_product(_OP, a, b_gate, (None, None, None), "silu", 0.0, 1.0, 1.0, wide)
@@ -90,7 +91,11 @@ def _run(keep: bool, a: Tensor, b_gate: Tensor, b_up: Tensor, out_dtype: torch.d
         matrices = [torch.atleast_2d(a), b_gate, b_up]
         operands = [x.expand(*batch, -1, -1).reshape(batch.numel(), *x.shape[-2:]) for x in matrices]
     allow_tf32 = a.dtype is torch.float32 and _tf32.allowed("matmul")
-    results = _KERNEL.run(_OP, a, *operands, out_dtype is torch.float32, allow_tf32, keep)
+    try:
+        results = _KERNEL.run(_OP, a, *operands, out_dtype is torch.float32, allow_tf32, keep)
+    except RuntimeError:
+        _check(a, b_gate, b_up, out_dtype)
+        raise
     if results is not None and results[0] is not None:
         if b_gate.dim() == 2:
             return results

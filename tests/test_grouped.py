@@ -14,7 +14,7 @@ from llm_support import (
 import ops
 from ops import planner
 from ops._accuracy import assert_within
-from ops._cases import lay_out
+from ops._cases import LAYOUTS, lay_out
 from ops._definition import activate
 from ops._grouped import definition
 
@@ -89,6 +89,13 @@ def test_epilogues(make, activation):
     a, (b, b_up), offsets = make(ROWS, 72), make(4, 72, 272).chunk(2, -1), OFFSETS["out of order"]
     check(a, b, offsets, make(136, dtype=torch.float32), activation=activation, out_dtype=torch.float32)
     check(a, b, offsets, make(136, 4).t(), activation=activation, b_up=b_up)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(make, layout):
+    for dtype in (torch.bfloat16, torch.float32):
+        a, b = (lay_out(make(*shape, dtype=dtype), layout) for shape in ((304, 72), (4, 72, 40)))
+        check(a, b, OFFSETS["ragged"])
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32])

@@ -6,16 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._registry import is_plain_eager
+
 
 def borders(offsets: Tensor, rows: int) -> Tensor:
     """0, then where each group ends: its offset, clamped between the one before it and the number of rows."""
     padded = F.pad(offsets.long().clamp(0, rows), (1, 0))
-    return padded.expand(len(padded), -1).tril().amax(1)  # a running maximum that every backend has
+    # ONNX has neither a running maximum nor a binary search, so traced code makes do with quadratic forms.
+    return padded.cummax(0).values if is_plain_eager(offsets) else padded.expand(len(padded), -1).tril().amax(1)
 
 
 def group_of(positions: Tensor, ends: Tensor) -> Tensor:
     """How many of the ends are at or before each position."""
-    return (positions[:, None] >= ends).sum(1)
+    return (
+        torch.searchsorted(ends, positions, right=True) if is_plain_eager(ends) else (positions[:, None] >= ends).sum(1)
+    )
 
 
 def gather(a: Tensor, row_index: Tensor | None) -> Tensor:

@@ -66,6 +66,16 @@ def product(op: str, a: Tensor, b: QuantizedWeight, terms: tuple[Any, Any, Any],
     return quantized_matmul(a, buffers["codes"], buffers["scales"], *terms, *weight, *options, op)
 
 
+def _is_autocast(a: Tensor) -> bool:
+    """As `autocast_dtype` decides it, in a way that every supported torch.compile can trace."""
+    is_enabled = torch._C._is_any_autocast_enabled() and not a.is_meta and torch.is_autocast_enabled(a.device.type)
+    return is_enabled and a.dtype in (*HALF_DTYPES, torch.float32)
+
+
+def product_dtype(a: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(a.device.type) if _is_autocast(a) else a.dtype
+
+
 def check_weight(op: str, name: str, a: Tensor, b: QuantizedWeight) -> None:
     if isinstance(a, torch.fx.Proxy):
         return
@@ -73,7 +83,7 @@ def check_weight(op: str, name: str, a: Tensor, b: QuantizedWeight) -> None:
         raise ValueError(
             f"{op}: {name} must have {a.shape[-1]} rows to match a of shape {list(a.shape)}, got {list(b.shape)}"
         )
-    if a.dtype != b.dtype and not autocast_dtype(a):
+    if a.dtype != b.dtype and not _is_autocast(a):
         raise TypeError(f"{op}: {name} must have dtype {a.dtype} like a, got {b.dtype}; use {name}.to({a.dtype})")
 
 
@@ -137,7 +147,11 @@ def _compute(*arguments: Any) -> Tensor:
         beta,
         out_dtype is torch.float32,
     )
-    out = KERNEL.run(op, a, a, codes, scales, bias, alpha, c, *options) if a.dtype in HALF_DTYPES else None
+    try:
+        out = KERNEL.run(op, a, a, codes, scales, bias, alpha, c, *options) if a.dtype in HALF_DTYPES else None
+    except RuntimeError:
+        _check(QuantizedProblem._make(arguments))
+        raise
     if out is not None:
         return out
     problem = QuantizedProblem._make(arguments)
