@@ -8,38 +8,34 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import compute_elementwise_output_strides
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from ._accuracy import assert_within
 from ._backends import Kernel
 from ._definition import widen
 from ._problem import FLOAT_DTYPES, check_operand, check_tensor
-from ._registry import define, needs_autograd
+from ._registry import define
 
-_TANH, _SIGMOID, _ADD = range(3)  # as in backends/common/elementwise_abi.h
+_CODES = {"tanh": 0, "sigmoid": 1, "add": 2}  # as in backends/common/elementwise_abi.h
 
 
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent of each element, in the memory format of x."""
-    out = _shortcut(x, _TANH)
-    if out is not None:
-        return out
-    check_tensor("tanh", "x", x)
-    return _tanh(x)
+    out = _shortcut(_TANH, x)
+    return _tanh(_tensor("tanh", x)) if out is None else out
 
 
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + exp(-x)) for each element, in the memory format of x."""
-    out = _shortcut(x, _SIGMOID)
-    if out is not None:
-        return out
-    check_tensor("sigmoid", "x", x)
-    return _sigmoid(x)
+    out = _shortcut(_SIGMOID, x)
+    return _sigmoid(_tensor("sigmoid", x)) if out is None else out
 
 
 def add(x: Tensor, y: Tensor | float) -> Tensor:
     """x + y for floating-point tensors, broadcast and promoted as by torch.add. y may be a number."""
-    out = _shortcut(x, _ADD, y) if type(y) is Tensor else None
+    out = _shortcut(_ADD, x, y) if type(y) is Tensor or type(y) is Parameter else None
     if out is not None:
         return out
     check_tensor("add", "x", x)
@@ -50,13 +46,23 @@ def add(x: Tensor, y: Tensor | float) -> Tensor:
     return _add_number(x, float(y))
 
 
-def _shortcut(*arguments: Any) -> Tensor | None:
-    """The result of a plain call that needs no gradient, straight from the kernel; None for any other."""
-    x = arguments[0]
-    if is_dynamo_compiling() or type(x) is not Tensor or x.is_cuda is not KERNEL.shortcut_is_cuda:
+def _tensor(op: str, x: Tensor) -> Tensor:
+    check_tensor(op, "x", x)
+    return x
+
+
+def _shortcut(kernel: Kernel, x: Tensor, y: Tensor | None = None) -> Tensor | None:
+    """The result of a plain call that needs no gradient, straight from the binding; None for any other."""
+    if (
+        is_dynamo_compiling()
+        or type(x) is not Tensor
+        or x.is_cuda is not kernel.shortcut_is_cuda
+        or ((x.requires_grad or (y is not None and y.requires_grad)) and torch.is_grad_enabled())
+        or forward_ad._current_level >= 0
+    ):
         return None
     try:
-        return None if needs_autograd(*arguments) else KERNEL.shortcut(*arguments)
+        return kernel.shortcut(x) if y is None else kernel.shortcut(x, y)
     except RuntimeError:
         return None  # the ordinary call raises the proper error
 
@@ -73,33 +79,37 @@ def add_definition(x: Tensor, y: Tensor | float) -> Tensor:
     return (widen(x) + (widen(y) if isinstance(y, Tensor) else y)).to(torch.result_type(x, y))
 
 
-def _trial(device: torch.device) -> None:
+def _trial(op: str, device: torch.device) -> None:
+    """Reads a small matrix in each of the ways that the kernels can."""
     for dtype in FLOAT_DTYPES[:3]:
         values = torch.linspace(-6, 6, 40 * 40, device="cpu").view(40, 40).to(dtype)
-        for view in (torch.Tensor.detach, lambda x: x[:, 1:], lambda x: x[:, ::2]):
+        for view in (Tensor.detach, lambda x: x[1:, 1:], lambda x: x[::2, ::2]):
             x, exact = view(values.to(device)), view(values).double()
-            assert_within(_compute_tanh(x), exact.tanh(), exact.tanh().abs() * 2**-16)
-            assert_within(_compute_sigmoid(x), exact.sigmoid(), exact.sigmoid() * 2**-16)
-        x = values.to(device)
-        assert_within(_compute_add(x, x.t()), values.double() + values.t(), 0)
+            if op == "add":
+                assert_within(_compute_add(x, x), exact + exact, 0)
+                assert_within(_compute_add(x, x.t()), exact + exact.t(), 0)
+            else:
+                exact = getattr(torch, op)(exact)
+                assert_within(_compute_activation(op, x), exact, exact.abs() * 2**-16)
 
 
-KERNEL = Kernel("elementwise", trial=_trial, shortcut="elementwise_shortcut")
+_KERNELS = {op: Kernel("elementwise", trial=partial(_trial, op), shortcut=f"{op}_shortcut") for op in _CODES}
+_TANH, _SIGMOID, _ADD = _KERNELS.values()
 
 
-def _compute_activation(op: str, code: int, definition: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _run(op: str, x: Tensor, y: Tensor | None = None, number: float = 0.0) -> Tensor | None:
+    return _KERNELS[op].run(op, x, x, _CODES[op], y, number)
+
+
+def _compute_activation(op: str, x: Tensor) -> Tensor:
     check_operand(op, "x", x, FLOAT_DTYPES, x.device)
-    out = KERNEL.run(op, x, x, code, None, 0.0)
-    return definition(x) if out is None else out
+    out = _run(op, x)
+    return (torch.tanh if op == "tanh" else sigmoid_definition)(x) if out is None else out
 
 
 def _fake_unary(op: str, x: Tensor, *_: float) -> Tensor:
     check_operand(op, "x", x, FLOAT_DTYPES, x.device)
     return x.neg()
-
-
-_compute_tanh = partial(_compute_activation, "tanh", _TANH, torch.tanh)
-_compute_sigmoid = partial(_compute_activation, "sigmoid", _SIGMOID, sigmoid_definition)
 
 
 def _is_host_scalar(x: Tensor) -> bool:
@@ -123,13 +133,13 @@ def _compute_add(x: Tensor, y: Tensor) -> Tensor:
     out = None
     if dtype != torch.float64:
         x, y = (each.float() if each.dtype == torch.float64 else each for each in (x, y))  # only one with no axes
-        out = KERNEL.run("add", x, x, _ADD, y, 0.0)
+        out = _run("add", x, y)
     return add_definition(x, y) if out is None else out
 
 
 def _compute_add_number(x: Tensor, y: float) -> Tensor:
     check_operand("add", "x", x, FLOAT_DTYPES, x.device)
-    out = KERNEL.run("add", x, x, _ADD, None, y)
+    out = _run("add", x, number=y)
     return add_definition(x, y) if out is None else out
 
 
@@ -159,7 +169,7 @@ def _vmap_add(_: Any, in_dims: tuple[int | None, int | None], x: Tensor, y: Tens
     return _add(x, y).to(dtype), 0
 
 
-def _define_activation(op: str, compute: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def _define_activation(op: str) -> Callable[[Tensor], Tensor]:
     def save_output(ctx: Any, _: Any, out: Tensor) -> None:
         ctx.save_for_backward(out)
         ctx.save_for_forward(out)
@@ -169,7 +179,7 @@ def _define_activation(op: str, compute: Callable[[Tensor], Tensor]) -> Callable
 
     operator: Callable[[Tensor], Tensor] = define(
         f"{op}(Tensor x) -> Tensor",
-        compute,
+        partial(_compute_activation, op),
         partial(_fake_unary, op),
         setup_context=save_output,
         backward=chain_rule,
@@ -179,8 +189,8 @@ def _define_activation(op: str, compute: Callable[[Tensor], Tensor]) -> Callable
     return operator
 
 
-_tanh = _define_activation("tanh", _compute_tanh)
-_sigmoid = _define_activation("sigmoid", _compute_sigmoid)
+_tanh = _define_activation("tanh")
+_sigmoid = _define_activation("sigmoid")
 _add = define(
     "add(Tensor x, Tensor y) -> Tensor",
     _compute_add,

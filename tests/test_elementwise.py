@@ -137,6 +137,9 @@ def test_lengths_around_a_pack_and_a_tile(count, offset, where):
 def test_many_axes(where):
     x = torch.randn([2] * 13).to(where)
     assert_sum(x, x.permute(*reversed(range(13))))
+    for rank in (6, 7):  # around the most axes that the kernels with packs take
+        x = torch.randn([2] * (rank - 1) + [8]).to(where)
+        assert_sum(x, x.permute(*reversed(range(rank - 1)), -1))
 
 
 def test_empty_tensors(where):

@@ -30,12 +30,20 @@ struct Input {
   DType dtype;
 };
 
-struct Arguments {
+struct Operands {
   ElementwiseOp op;
   float scalar;
   void* out;
   Input inputs[2];
-  Layout layout;
+};
+
+// Long arguments make a launch slower, so the usual kernels have room for only a few axes.
+template <Reading kReading>
+constexpr int kRankFor = kReading == Reading::kStrided ? kMaxRank : 6;
+
+template <Reading kReading>
+struct KernelArguments : Operands {
+  BasicLayout<kRankFor<kReading>> layout;
 };
 
 struct NoInput {};
@@ -46,6 +54,7 @@ struct Reader {
   Pack<T, kRagged ? 1 : kWidth> packs[kRagged ? kWidth : 1];
 
   // `first` and `last` locate the pack's two ends.
+  template <typename Arguments>
   __device__ __forceinline__ void request(const Arguments& arguments, const Location& first, const Location& last) {
     const T* data = static_cast<const T*>(arguments.inputs[kInput].data);
     const bool repeats = arguments.layout.axes[0].strides[kInput] == 0;
@@ -65,6 +74,7 @@ struct Reader {
     }
   }
 
+  template <typename Arguments>
   __device__ __forceinline__ void receive(const Arguments& arguments, float (&values)[kWidth]) {
     if (arguments.layout.axes[0].strides[kInput] == 0) packs[0].repeat_first();
 #pragma unroll
@@ -74,9 +84,9 @@ struct Reader {
 
 template <int kWidth, bool kRagged, int kInput>
 struct Reader<NoInput, kWidth, kRagged, kInput> {
-  __device__ __forceinline__ void request(const Arguments&, const Location&, const Location&) {}
+  __device__ __forceinline__ void request(const Operands&, const Location&, const Location&) {}
 
-  __device__ __forceinline__ void receive(const Arguments& arguments, float (&values)[kWidth]) {
+  __device__ __forceinline__ void receive(const Operands& arguments, float (&values)[kWidth]) {
     const Input& input = arguments.inputs[kInput];
     const float scalar = input.data ? load_as_float(input.data, input.dtype, 0) : arguments.scalar;
 #pragma unroll
@@ -91,7 +101,7 @@ __device__ __forceinline__ void activate_all(float (&values)[kWidth]) {
 }
 
 // Computes `kPacks` packs, a block's width apart, from element `start` on. Those that do not fit whole are left out.
-template <typename Out, typename X, typename Y, int kWidth, bool kRagged, int kPacks>
+template <typename Out, typename X, typename Y, int kWidth, bool kRagged, int kPacks, typename Arguments>
 __device__ __forceinline__ void compute_packs(const Arguments& arguments, int64_t start) {
   constexpr bool kUnary = std::is_same_v<Y, NoInput>;
   constexpr int kEnds = kRagged ? 2 : 1, kSpacing = kThreads * kWidth;
@@ -145,7 +155,7 @@ template <typename Out, Reading kReading>
 constexpr int kWidthFor = kReading == Reading::kStrided ? 1 : kPackWidth<Out>;
 
 template <typename Out, typename X, typename Y, Reading kReading>
-__global__ __launch_bounds__(kThreads) void elementwise_kernel(const Arguments arguments) {
+__global__ __launch_bounds__(kThreads) void elementwise_kernel(const KernelArguments<kReading> arguments) {
   constexpr int kWidth = kWidthFor<Out, kReading>, kPacks = kDepth<kReading>;
   const int64_t start = (block_index() * kPacks * kThreads + threadIdx.x) * kWidth;
   compute_packs<Out, X, Y, kWidth, kReading == Reading::kRagged, kPacks>(arguments, start);
@@ -155,13 +165,14 @@ __global__ __launch_bounds__(kThreads) void elementwise_kernel(const Arguments a
 }
 
 template <typename Out, typename X, typename Y, Reading kReading>
-Status launch_reading(const Arguments& arguments, const Context& context) {
-  const int64_t blocks = ceil_div(arguments.layout.count, kThreads * kDepth<kReading> * kWidthFor<Out, kReading>);
+Status launch_reading(const Operands& operands, const Layout& layout, const Context& context) {
+  const int64_t blocks = ceil_div(layout.count, kThreads * kDepth<kReading> * kWidthFor<Out, kReading>);
+  const KernelArguments<kReading> arguments{operands, layout.shortened<kRankFor<kReading>>()};
   return launch_blocks(elementwise_kernel<Out, X, Y, kReading>, blocks, kThreads, arguments, context);
 }
 
-Reading choose_reading(const Arguments& arguments, int width) {
-  const Layout& layout = arguments.layout;
+Reading choose_reading(const Operands& operands, const Layout& layout, int width) {
+  if (layout.rank > kRankFor<Reading::kAligned>) return Reading::kStrided;
   const Axis& row = layout.axes[0];
   if (row.size.value < static_cast<uint64_t>(width) || std::max<int64_t>(row.strides[0], row.strides[1]) > 1) {
     return Reading::kStrided;
@@ -169,21 +180,21 @@ Reading choose_reading(const Arguments& arguments, int width) {
   bool aligned = layout.rank == 1 || row.size.value % width == 0;
   for (int i = 0; i < 2; ++i) {
     if (row.strides[i] == 0) continue;
-    aligned &= is_aligned(arguments.inputs[i].data, width * size_of(arguments.inputs[i].dtype));
+    aligned &= is_aligned(operands.inputs[i].data, width * size_of(operands.inputs[i].dtype));
     for (int d = 1; d < layout.rank; ++d) aligned &= layout.axes[d].strides[i] % width == 0;
   }
   return aligned ? Reading::kAligned : Reading::kRagged;
 }
 
 template <typename Out, typename X, typename Y>
-Status launch_typed(const Arguments& arguments, const Context& context) {
-  switch (choose_reading(arguments, kPackWidth<Out>)) {
+Status launch_typed(const Operands& operands, const Layout& layout, const Context& context) {
+  switch (choose_reading(operands, layout, kPackWidth<Out>)) {
     case Reading::kAligned:
-      return launch_reading<Out, X, Y, Reading::kAligned>(arguments, context);
+      return launch_reading<Out, X, Y, Reading::kAligned>(operands, layout, context);
     case Reading::kRagged:
-      return launch_reading<Out, X, Y, Reading::kRagged>(arguments, context);
+      return launch_reading<Out, X, Y, Reading::kRagged>(operands, layout, context);
     default:
-      return launch_reading<Out, X, Y, Reading::kStrided>(arguments, context);
+      return launch_reading<Out, X, Y, Reading::kStrided>(operands, layout, context);
   }
 }
 
@@ -197,17 +208,18 @@ fusedops::Status fusedops_elementwise(const fusedops::ElementwiseProblem* given,
   // Addition commutes, so one order of each pair of dtypes is enough.
   if (binary && problem.x.dtype > problem.y.dtype) std::swap(problem.x, problem.y);
 
-  Arguments arguments{problem.op, problem.scalar, problem.out.data};
-  arguments.inputs[0] = {problem.x.data, problem.x.dtype};
-  arguments.inputs[1] = {problem.y.data, problem.y.dtype};
-  if (!make_layout(problem, arguments.layout)) return "the tensors have more than 2^40 elements";
-  if (binary && crosses_layouts(arguments.layout)) return launch_crossed_add(problem, arguments.layout, *context);
+  Operands operands{problem.op, problem.scalar, problem.out.data};
+  operands.inputs[0] = {problem.x.data, problem.x.dtype};
+  operands.inputs[1] = {problem.y.data, problem.y.dtype};
+  Layout layout;
+  if (!make_layout(problem, layout)) return "the tensors have more than 2^40 elements";
+  if (binary && crosses_layouts(layout)) return launch_crossed_add(problem, layout, *context);
 
   return for_element_type(problem.x.dtype, [&](auto type) {
     using X = decltype(type);
-    if (!binary) return launch_typed<X, X, NoInput>(arguments, *context);
-    if (problem.y.dtype == problem.x.dtype) return launch_typed<X, X, X>(arguments, *context);
-    if (problem.y.dtype == DType::kFloat32) return launch_typed<float, X, float>(arguments, *context);
-    return launch_typed<float, __half, __nv_bfloat16>(arguments, *context);
+    if (!binary) return launch_typed<X, X, NoInput>(operands, layout, *context);
+    if (problem.y.dtype == problem.x.dtype) return launch_typed<X, X, X>(operands, layout, *context);
+    if (problem.y.dtype == DType::kFloat32) return launch_typed<float, X, float>(operands, layout, *context);
+    return launch_typed<float, __half, __nv_bfloat16>(operands, layout, *context);
   });
 }

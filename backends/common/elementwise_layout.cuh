@@ -18,13 +18,22 @@ struct Location {
   int64_t column;      // along the first axis
 };
 
-struct Layout {
-  static constexpr int kMaxRank = 40;  // axes of size 1 are dropped, so more would mean over 2^40 elements
+constexpr int kMaxRank = 40;  // axes of size 1 are dropped, so more would mean over 2^40 elements
 
+template <int kCapacity>
+struct BasicLayout {
   int64_t count;
   int32_t rank;
-  bool fits_32_bits;    // every index and offset does
-  Axis axes[kMaxRank];  // the output's dense axis first
+  bool fits_32_bits;     // every index and offset does
+  Axis axes[kCapacity];  // the output's dense axis first
+
+  // The same layout in less room, which the rank must fit.
+  template <int kLess>
+  BasicLayout<kLess> shortened() const {
+    BasicLayout<kLess> result{count, rank, fits_32_bits};
+    std::copy_n(axes, rank, result.axes);
+    return result;
+  }
 
   template <int kCount>
   __device__ __forceinline__ void locate(const int64_t (&indices)[kCount], Location (&locations)[kCount]) const {
@@ -59,12 +68,14 @@ struct Layout {
   }
 };
 
+using Layout = BasicLayout<kMaxRank>;
+
 // Orders the axes as the output stores them and merges those that both inputs cross evenly. False if too many remain.
 inline bool make_layout(const ElementwiseProblem& problem, Layout& layout) {
-  int order[Layout::kMaxRank], used = 0;
+  int order[kMaxRank], used = 0;
   for (int d = 0; d < problem.rank; ++d) {
     if (problem.sizes[d] == 1) continue;
-    if (used == Layout::kMaxRank) return false;
+    if (used == kMaxRank) return false;
     order[used++] = d;
   }
   std::sort(order, order + used, [&](int a, int b) { return problem.out.strides[a] < problem.out.strides[b]; });

@@ -37,10 +37,8 @@ Dims strides_like(const Dims& sizes, const Dims& x, const Dims& y) {
 }
 
 // `y` is for kAdd alone. Without it, that op adds `scalar`.
-Tensor elementwise(const Tensor& x, int64_t code, const OptionalTensor& y, double scalar) {
+Tensor compute(ElementwiseOp op, const Tensor& x, const Tensor& y = {}, double scalar = 0) {
   if (!x.dtype || !x.usable_on(x.device) || (y && !(y.dtype && y.usable_on(x.device)))) return {};
-  if (code < 0 || code > static_cast<int64_t>(ElementwiseOp::kAdd)) return {};
-  auto op = static_cast<ElementwiseOp>(code);
   if (y && op != ElementwiseOp::kAdd) return {};
 
   // A tensor with no axes does not take part in promotion, unless the other has none either.
@@ -72,10 +70,20 @@ Tensor elementwise(const Tensor& x, int64_t code, const OptionalTensor& y, doubl
   return out;
 }
 
-constexpr auto elementwise_shortcut = elementwise;
+Tensor elementwise(const Tensor& x, int64_t op, const OptionalTensor& y, double scalar) {
+  if (op < 0 || op > static_cast<int64_t>(ElementwiseOp::kAdd)) return {};
+  return compute(static_cast<ElementwiseOp>(op), x, y, scalar);
+}
+
+// The usual calls. Each argument that Python passes costs time.
+Tensor tanh_shortcut(const Tensor& x) { return compute(ElementwiseOp::kTanh, x); }
+Tensor sigmoid_shortcut(const Tensor& x) { return compute(ElementwiseOp::kSigmoid, x); }
+Tensor add_shortcut(const Tensor& x, const Tensor& y) { return compute(ElementwiseOp::kAdd, x, y); }
 
 FUSEDOPS_BIND(elementwise, "(Tensor x, int op, Tensor? y, float scalar) -> Tensor?");
-FUSEDOPS_BIND(elementwise_shortcut, "(Tensor x, int op, Tensor? y=None, float scalar=0.0) -> Tensor?");
+FUSEDOPS_BIND(tanh_shortcut, "(Tensor x) -> Tensor?");
+FUSEDOPS_BIND(sigmoid_shortcut, "(Tensor x) -> Tensor?");
+FUSEDOPS_BIND(add_shortcut, "(Tensor x, Tensor y) -> Tensor?");
 
 }  // namespace
 }  // namespace fusedops::binding
