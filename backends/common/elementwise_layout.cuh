@@ -55,7 +55,7 @@ struct BasicLayout {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         Index remainder = rest[i];
-        rest[i] = axes[d].size.as<Index>().take(remainder);
+        rest[i] = axes[d].size.template as<Index>().take(remainder);
         advance(i, axes[d], remainder);
         if (d == 0) columns[i] = remainder;
       }
