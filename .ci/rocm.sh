@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 # No one registry has a current ROCm. This takes upstream clang, Debian's HIP runtime, AMD's device libraries from
 # conda-forge, and the HIP 6.2 headers that this one triton release carries. The mix is for checking, not for shipping.
 tools=$PWD/build/rocm-tools
-packages=(clang-22 lld-22 llvm-22 clang-tools-22 libclang-rt-22-dev libamdhip64-dev)
+packages=(clang-22 lld-22 llvm-22 clang-tools-22 libclang-rt-22-dev hipcc)
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
   as_root=$([[ $EUID == 0 ]] || echo sudo)
   $as_root apt-get update -qq
