@@ -20,6 +20,14 @@ struct Tile {
   bool padding;             // rows that belong to no group, to be zeroed
 };
 
+// Prefetches of one cache line queue up behind each other, so of the tiles that share an operand only the first asks.
+__device__ inline bool prefetches_left(const Job& job, const Tile& tile) {
+  return tile.col == 0 && (tile.batch == 0 || job.left.count > 1);
+}
+__device__ inline bool prefetches_right(const Job& job, const Tile& tile) {
+  return tile.row == 0 && (tile.batch == 0 || job.right.count > 1);
+}
+
 struct Schedule {
   uint32_t units;  // tiles, or pairs of them under multicast; an upper bound for grouped products
   int tile_rows, tile_cols, multicast, split;

@@ -12,6 +12,7 @@ struct Direct {
   struct Operands {
     OperandCopy left, right, up;
     int block_depth, prefetch_blocks;
+    bool left_read_once;
   };
   static constexpr int kLeftBytes = S::kRows * 128, kRightBytes = S::kCols * 128;
   static constexpr int kStageBytes = kLeftBytes + kRightBytes, kBytesPerFill = kStageBytes;
@@ -31,8 +32,8 @@ struct Direct {
                 tile.right_batch, to_pair ? rank : 0) {}
 
     __device__ __forceinline__ void fill(const StageFill& to) {
-      left.copy(to, 0, operands.left.map, false);
-      if (!to.keep_right) {
+      if (!to.skip_left) left.copy(to, 0, operands.left.map, false, S::kCols <= 64 && operands.left_read_once);
+      if (!to.skip_right) {
         right.copy(to, kLeftBytes, operands.right.map, to_pair);
         if (gated) right.copy(to, kLeftBytes + kRightBytes / 2, operands.up.map, to_pair);
       }
@@ -128,7 +129,8 @@ Status launch_direct(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Direct<S>> params;
   auto& operands = params.operands;
   const int depth = operands.block_depth = 128 / size_of(job.left.dtype), cols = S::kCols / (job.right.up ? 2 : 1);
-  operands.prefetch_blocks = knob(0, S::kResidents > 1 ? S::kStages : 2);
+  operands.prefetch_blocks = knob(0, S::kResidents > 1 ? 4 : 2);
+  operands.left_read_once = knob(4, is_read_once(job, cols));
   FUSEDOPS_TRY(encode_operand(operands.left, job.left, job, S::kRows, depth, 1));
   FUSEDOPS_TRY(encode_operand(operands.right, job.right, job, cols, depth, plan.multicast));
   if (job.right.up) {

@@ -14,19 +14,41 @@ struct Output {
   CUtensorMap maps[2];  // result and pre-activation
   bool staged;          // rows are dense, so stores go through a staging buffer
   bool bulk;            // and they are aligned, so the TMA unit can empty it
-  bool plain;           // nothing but bias and PReLU or ReLU: the unrolled epilogue serves
+  int unrolled;         // index into kUnrolled, or -1
 };
+
+// Branches cost a lone warp more than its arithmetic does, so the usual epilogues have straight-line code of their own.
+struct Unrolled {
+  Activation activation;
+  bool bulk, saves_preactivation;
+};
+inline constexpr Unrolled kUnrolled[] = {{Activation::kPRelu, true, false},
+                                         {Activation::kPRelu, false, false},
+                                         {Activation::kPRelu, true, true},
+                                         {Activation::kRelu, true, false},
+                                         {Activation::kSigmoid, true, false}};
+
+// How many of them a kernel has. Tiles that one team computes are too small to repay the build time of all.
+template <typename S>
+constexpr int kUnrolledCount = S::kBuffers == 0 || S::kCols < 64 ? 0 : S::kTeams == 1 ? 2 : std::size(kUnrolled);
 
 template <typename S>
 Status encode_output(Output& output, const Job& job, const Plan& plan) {
   const Epilogue& epilogue = job.epilogue;
   output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
   output.bulk = output.staged && job.out_layout == Layout::kRow;
-  output.plain = output.staged && S::kCols >= 64 && plan.split == 1 && !job.terms_along_rows && !job.right.up &&
-                 !job.offsets && !epilogue.c.data && !epilogue.preactivation && knob(5, 1) &&
-                 (epilogue.activation == Activation::kPRelu || epilogue.activation == Activation::kRelu);
+  output.unrolled = -1;
+  const bool plain = output.staged && plan.split == 1 && !job.terms_along_rows && !job.right.up && !job.offsets &&
+                     !epilogue.c.data;
+  for (int i = 0; plain && i < kUnrolledCount<S>; ++i) {
+    const Unrolled& form = kUnrolled[i];
+    if (form.activation == epilogue.activation && form.bulk == output.bulk &&
+        form.saves_preactivation == (epilogue.preactivation != nullptr)) {
+      output.unrolled = i;
+    }
+  }
   if (!output.bulk) return nullptr;
-  const int row_bytes = output.plain ? 128 : 32 * size_of(epilogue.out.dtype);
+  const int row_bytes = output.unrolled >= 0 ? 128 : 32 * size_of(epilogue.out.dtype);
   Matrix matrix = epilogue.out;
   const int64_t count = job.batch * plan.slices;
   FUSEDOPS_TRY(encode_map(output.maps[0], matrix, count, job.left.extent, job.right.extent, 16, row_bytes));
@@ -62,8 +84,10 @@ class WarpEpilogue {
 
   __device__ void run(const Sums& sums, const Window& tile, bool padding, const ColumnTerms* terms) {
     const Window own = tile.moved(consumer_.warp_row(), 0);
-    if constexpr (S::kCols >= 64) {
-      if (output_.plain) return is_float32() ? run_plain<4>(sums, own, terms) : run_plain<2>(sums, own, terms);
+    if (own.rows <= 0) return;
+    if (kUnrolledCount<S> > 0 && output_.unrolled >= 0) {
+      return with_element_type(job_.epilogue.out.dtype,
+                               [&](auto type) { run_unrolled<decltype(type), 0>(sums, own, terms); });
     }
     // The blocks of a cluster deal the steps out among them.
     const int first = split() > 1 ? (rank_ + consumer_.warp * kSteps * (split() - 1)) % split() : 0;
@@ -95,8 +119,12 @@ class WarpEpilogue {
       const auto store = [&](const float(&values)[kCount], bool preactivation) {
         if constexpr (S::kBuffers > 0) {
           if (output_.staged) {
-            return is_float32() ? store_staged<4>(values, at, preactivation)
-                                : store_staged<2>(values, at, preactivation);
+            with_element_type(job_.epilogue.out.dtype, [&](auto type) {
+              using T = decltype(type);
+              // The TMA unit clips at the edge of the tensor, but knows nothing of the end of a group.
+              store_staged<T>(values, at, preactivation, output_.bulk && (at.rows >= 16 || !job_.offsets));
+            });
+            return;
           }
         }
         patch.store(job_, values, preactivation);
@@ -109,7 +137,6 @@ class WarpEpilogue {
 
  private:
   __device__ int split() const { return S::kPingPong ? 1 : split_; }
-  __device__ bool is_float32() const { return job_.epilogue.out.dtype == DType::kFloat32; }
 
   template <int kValues, typename Body>
   __device__ __forceinline__ void for_each_column_term(const ColumnTerms* terms, Body body) const {
@@ -120,25 +147,25 @@ class WarpEpilogue {
     }
   }
 
-  template <int kBytes>
-  __device__ __forceinline__ void run_plain(const Sums& sums, const Window& own, const ColumnTerms* terms) {
-    constexpr int kValues = 64 / kBytes;
+  template <typename T, int kForm>
+  __device__ __forceinline__ void run_unrolled(const Sums& sums, const Window& own, const ColumnTerms* terms) {
+    if constexpr (kForm < kUnrolledCount<S>) {
+      if (output_.unrolled != kForm) return run_unrolled<T, kForm + 1>(sums, own, terms);
+      constexpr Unrolled kOwn = kUnrolled[kForm];
+      constexpr int kValues = 64 / sizeof(T), kPerBlock = S::kCols / 2 / kValues;
 #pragma unroll
-    for (int block = 0; block < S::kBlocks; ++block) {
-      if (own.rows <= block * 64) break;
-#pragma unroll
-      for (int col = 0; col < S::kCols; col += 2 * kValues) {
-        if (own.cols <= col) break;
+      for (int step = 0; step < S::kBlocks * kPerBlock; ++step) {
+        const int block = step / kPerBlock, col = step % kPerBlock * 2 * kValues;
+        const Window at = own.moved(block * 64, col);
         float v[kValues];
         for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
-          const float z = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], column);
-          v[i] = activate<Activation::kPRelu>(z, column.slope);  // the slope is 1 under ReLU
+          v[i] = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], column);
         });
-        if (job_.epilogue.activation == Activation::kRelu) {
-#pragma unroll
-          for (int i = 0; i < kValues; ++i) v[i] = activate<Activation::kRelu>(v[i], 0.0f);
-        }
-        store_staged<kBytes>(v, own.moved(block * 64, col), false);
+        if (kOwn.saves_preactivation) store_staged<T>(v, at, true, kOwn.bulk);
+        for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
+          v[i] = activate<kOwn.activation, T>(v[i], column.slope);
+        });
+        store_staged<T>(v, at, false, kOwn.bulk);
       }
     }
   }
@@ -186,19 +213,16 @@ class WarpEpilogue {
     }
   }
 
-  // Writes a step to the next staging buffer, as elements of kBytes in swizzled rows, and sends it on its way.
-  template <int kBytes, int kValues>
-  __device__ __forceinline__ void store_staged(const float (&v)[kValues], const Window& at, bool preactivation) {
-    constexpr int kRowBytes = 2 * kValues * kBytes;
+  // Writes a step to the next staging buffer, in swizzled rows, and sends it on its way.
+  template <typename T, int kValues>
+  __device__ __forceinline__ void store_staged(const float (&v)[kValues], const Window& at, bool preactivation, bool bulk) {
+    constexpr int kBytes = sizeof(T), kRowBytes = 2 * kValues * kBytes;
     const int lane = consumer_.lane;
     uint8_t* buffer = consumer_.shared.buffers + (consumer_.warp * S::kBuffers + buffer_) * kBufferBytes;
     if constexpr (kBytes == 2) {
       uint32_t pairs[kValues / 2];
-      const auto pack_all = [&](auto type) {
 #pragma unroll
-        for (int i = 0; i < kValues / 2; ++i) pairs[i] = pack<decltype(type)>(v[2 * i], v[2 * i + 1]);
-      };
-      job_.epilogue.out.dtype == DType::kFloat16 ? pack_all(__half{}) : pack_all(__nv_bfloat16{});
+      for (int i = 0; i < kValues / 2; ++i) pairs[i] = pack<T>(v[2 * i], v[2 * i + 1]);
       const uint32_t row = shared_address(buffer) + swizzled<kRowBytes>(lane % 16, lane / 16 * 16);
       await_buffer();
 #pragma unroll
@@ -209,12 +233,11 @@ class WarpEpilogue {
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) store_pair((first ^ i / 4 * 32) + i / 2 % 2 * 8 * kRowBytes, v[i], v[i + 1]);
     }
-    // The TMA unit clips at the edge of the tensor, but knows nothing of the end of a group.
-    if (output_.bulk && (at.rows >= 16 || !job_.offsets)) {
+    if (bulk) {
       fence_for_bulk_copy();
       __syncwarp();
-      if (elect_one()) store_box(output_.maps[preactivation], {at.col, at.row, at.batch}, shared_address(buffer));
-      if (++buffer_ == S::kBuffers) buffer_ = 0;
+      store_box(output_.maps[preactivation], {at.col, at.row, at.batch}, shared_address(buffer));
+      buffer_ = (buffer_ + 1) % S::kBuffers;
     } else {
       __syncwarp();
       copy_out<std::conditional_t<kBytes == 2, uint16_t, uint32_t>, kRowBytes>(buffer, at, preactivation);
@@ -235,7 +258,7 @@ class WarpEpilogue {
                     at.batch * epilogue.out.batch_stride + at.row * epilogue.out.row_stride + at.col + lane;
     constexpr int kPerLane = kRowBytes / sizeof(Element) / 32, kAtOnce = 4;
 #pragma unroll 1
-    for (int first = 0; first < min(at.rows, 16); first += kAtOnce) {
+    for (int first = 0; first < (at.cols > 0 ? min(at.rows, 16) : 0); first += kAtOnce) {
       Element values[kAtOnce * kPerLane];
 #pragma unroll
       for (int i = 0; i < kAtOnce * kPerLane; ++i) {
@@ -254,7 +277,7 @@ class WarpEpilogue {
   const Output& output_;
   const Consumer<Mainloop>& consumer_;
   const int split_, rank_;
-  int buffer_ = 0;
+  uint32_t buffer_ = 0;
 };
 
 }  // namespace fusedops::hopper

@@ -3,7 +3,7 @@
 //
 //   Shape, Operands (kernel parameters), Scales (a stage's side data), kStageBytes
 //   Loader(operands, job, tile, multicast, rank)     whose fill(StageFill) issues the copies for each block of K in turn;
-//                                                    they bring kBytesPerFill, less kKeptBytes under keep_right
+//                                                    they bring kBytesPerFill, less kKeptBytes under skip_right
 //   multiply(operands, job, consumer, blocks, sums)  consume that many stages
 #pragma once
 
@@ -38,33 +38,24 @@ __device__ __forceinline__ void init_barriers(Shared<Mainloop>& shared, int mult
   publish_barriers();
 }
 
-template <typename Mainloop, typename = void>
-struct LoaderOf {  // TRANSITIONAL
-  static constexpr int kKeptBytes = 0;
-  const typename Mainloop::Operands& operands; const Job& job; const Tile& tile; int block;
-  __device__ LoaderOf(const typename Mainloop::Operands& o, const Job& j, const Tile& t, int, int) : operands(o), job(j), tile(t), block(t.first_block) {}
-  __device__ void fill(const StageFill& to) { Mainloop::fill(operands, job, tile, block++, to); }
-};
-template <typename Mainloop>
-struct LoaderOf<Mainloop, std::void_t<typename Mainloop::Loader>> : Mainloop::Loader { using Mainloop::Loader::Loader; };
-
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Shared<Mainloop>& shared) {
-  using Loader = LoaderOf<Mainloop>;
+  using Loader = typename Mainloop::Loader;
   const Job& job = params.job;
   const int multicast = params.schedule.multicast;
   Scheduler scheduler(job, params.schedule);
-  StageFill fill{0, 0, 0, multicast, scheduler.rank(), true, false};
+  StageFill fill{0, 0, 0, multicast, scheduler.rank(), true};
   if (job.offsets) await_previous_kernel();  // a grouped product's tiles depend on global memory
-  Tile tile;
+  Tile tile{};
   bool more = scheduler.next(tile);
-  if (more && !job.offsets) {
+  fill.skip_left = !prefetches_left(job, tile), fill.skip_right = !prefetches_right(job, tile);
+  if (more && !job.offsets && !(fill.skip_left && fill.skip_right)) {
     // Draw the first blocks into L2 while the previous kernel ends.
     Loader loader(params.operands, job, tile, multicast, scheduler.rank());
 #pragma unroll 1
     for (int block = min(tile.blocks, params.operands.prefetch_blocks); block > 0; --block) loader.fill(fill);
   }
-  fill.prefetch_only = false;
+  fill.prefetch_only = fill.skip_left = false;
   Ring<S::kStages> ring;
   // When K's blocks divide the stages, a run of tiles in one column finds its right operand already in place.
   int fills_to_go = 0, column = -1, right_batch = -1;
@@ -80,10 +71,10 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
       fill.stage = shared_address(shared.stages[ring.stage]);
       fill.scales = shared_address(&shared.scales[ring.stage]);
       fill.barrier = shared_address(&shared.full[ring.stage]);
-      fill.keep_right = fills_to_go == 0;
-      fills_to_go -= !fill.keep_right;
+      fill.skip_right = fills_to_go == 0;
+      fills_to_go -= !fill.skip_right;
       await(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
-      arrive_expecting(fill.barrier, Mainloop::kBytesPerFill - (fill.keep_right ? Loader::kKeptBytes : 0));
+      arrive_expecting(fill.barrier, Mainloop::kBytesPerFill - (fill.skip_right ? Loader::kKeptBytes : 0));
       loader.fill(fill);
     }
   }
@@ -139,10 +130,12 @@ __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, S
       }
     }
     typename S::Sums sums;
-    if constexpr (S::kPingPong || S::kTeams > 2) {
+    if constexpr (S::kTeams > 1 && S::kBlocks * S::kCols / 2 + 64 >= S::kTeamRegisters) {
       // The first product ignores the sums, but unless they are set their registers stay taken through the epilogue.
 #pragma unroll
       for (int i = 0; i < S::kBlocks * S::kCols / 2; ++i) sums[i / (S::kCols / 2)][i % (S::kCols / 2)] = 0.0f;
+#pragma unroll
+      for (auto& block : sums) pin(block);
     }
     if constexpr (S::kPingPong) consumer.await_turn();
     Mainloop::multiply(params.operands, params.job, consumer, tile.blocks, sums);
@@ -174,7 +167,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResidents) gemm(const __grid_
   if (params.schedule.multicast > 1) meet_cluster();
 
   if (warp >= 4 * S::kTeams) {
-    if constexpr (S::kTeams > 1) shrink_registers<S::kTeams == 2 ? 40 : 32>();
+    if constexpr (S::kTeams > 1) shrink_registers<S::kLoaderRegisters>();
     if (warp == 4 * S::kTeams) {
       if (elect_one()) load_operands(params, shared);
     } else if (warp == 4 * S::kTeams + 1) {
@@ -183,7 +176,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResidents) gemm(const __grid_
     __syncwarp();
     if (params.schedule.split > 1) meet_cluster();  // the teams' barrier in share_sums
   } else {
-    if constexpr (S::kTeams > 1) grow_registers<S::kTeams == 2 ? 232 : 160>();
+    if constexpr (S::kTeams > 1) grow_registers<S::kTeamRegisters>();
     multiply_tiles(params, shared, warp);
   }
   // A block's shared memory must outlive the others' reads of it and their arrivals at its barriers.

@@ -9,7 +9,7 @@
 namespace fusedops::hopper {
 
 // A team is a warpgroup that multiplies. It owns kBlocks blocks of 64 rows, each warp 16 rows of every block.
-template <int kRows_, int kCols_, int kStages_, int kTeams_, bool kPingPong_, int kBuffers_>
+template <int kRows_, int kCols_, int kStages_, int kTeams_, bool kPingPong_, int kBuffers_, bool kRoomy = false>
 struct Shape {
   static constexpr int kRows = kRows_, kCols = kCols_, kStages = kStages_, kTeams = kTeams_, kBuffers = kBuffers_;
   static constexpr bool kPingPong = kPingPong_;
@@ -19,12 +19,15 @@ struct Shape {
   // Two more warps load operands and terms. They fill a warpgroup where they hand registers to the teams.
   static constexpr int kThreads = kTeams * 128 + (kTeams > 1 ? 128 : 64);
   static constexpr int kResidents = kTeams > 1 ? 1 : 2;
+  // Registers of a thread once the loaders have handed theirs over. kRoomy: the teams need few beside their sums.
+  static constexpr int kTeamRegisters = kTeams > 2 ? 160 : kRoomy && kCols <= 128 ? 216 : 232;
+  static constexpr int kLoaderRegisters = (kTeams > 2 ? 512 : 504) - kTeams * kTeamRegisters;
   using Sums = float[kBlocks][kCols / 2];
 };
 
 template <int kIndex>
 using ShapeOf = Shape<kKernels[kIndex].rows, kKernels[kIndex].cols, kKernels[kIndex].stages, kKernels[kIndex].teams,
-                      kKernels[kIndex].pingpong, kKernels[kIndex].buffers>;
+                      kKernels[kIndex].pingpong, kKernels[kIndex].buffers, kKernels[kIndex].family == Family::kHopper>;
 
 constexpr int kBufferBytes = 16 * 128;
 
@@ -111,7 +114,8 @@ struct StageFill {
   uint32_t stage, scales, barrier;
   int multicast, rank;
   bool prefetch_only;
-  bool keep_right;  // the stage still holds this very block of the right operand
+  bool skip_left;   // only when prefetching
+  bool skip_right;  // the stage still holds this very block of the right operand, or another prefetches it
 };
 
 // Walks along K through the boxes that make up this block's share of an operand's tile.
@@ -126,13 +130,13 @@ class BoxCursor {
     offset_ = first_row * 128;
   }
 
-  __device__ __forceinline__ void copy(const StageFill& to, uint32_t offset, const CUtensorMap& map, bool to_pair) const {
+  __device__ __forceinline__ void copy(const StageFill& to, uint32_t offset, const CUtensorMap& map, bool to_pair, bool read_once = false) const {
     Corner at = at_;
     uint32_t target = to.stage + offset + offset_;
     int slabs = slabs_;
 #pragma unroll 1
     do {
-      to.prefetch_only ? prefetch_box(map, at) : load_box(target, map, at, to.barrier, to_pair);
+      to.prefetch_only ? prefetch_box(map, at) : load_box(target, map, at, to.barrier, to_pair, read_once);
       at.inner += slab_width_, target += slab_bytes_;
     } while (--slabs);
   }
@@ -144,22 +148,6 @@ class BoxCursor {
   int inner_step_, outer_step_, offset_;
   Corner at_;
 };
-
-// Copies this block's share of a tile of an operand, from `map`, to `offset` in the stage.
-__device__ __forceinline__ void copy_operand(const StageFill& fill, uint32_t offset, const OperandCopy& copy,
-                                             const CUtensorMap& map, int start, int depth, int batch, bool to_pair) {
-  const int first_row = to_pair ? fill.rank * copy.slab_rows / 2 : 0;
-  Corner at{copy.col_dense ? start : depth, (copy.col_dense ? depth : start) + first_row, copy.batched ? batch : 0};
-  uint32_t target = fill.stage + offset + first_row * 128;
-#pragma unroll 1
-  for (int slab = 0; slab < copy.slabs; ++slab, at.inner += copy.slab_width, target += copy.slab_rows * 128) {
-    if (fill.prefetch_only) {
-      prefetch_box(map, at);
-    } else {
-      load_box(target, map, at, fill.barrier, to_pair);
-    }
-  }
-}
 
 // Element (row, depth) of a float32 tile that is dense along its rows' axis, in slabs kDepth deep.
 template <int kDepth>

@@ -6,9 +6,8 @@
 namespace fusedops::hopper {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kStripCols = 32;  // a thread block splits this many columns of one record
-constexpr int kPerThread = kStripCols * kSplitDepth / kThreads;
+constexpr int kPerThread = 8;
+constexpr int kThreadsPerCol = kSplitDepth / kPerThread;
 // A value this many binades under its column's largest still has a normal float16 as its high part.
 constexpr int kRightSpread = kScaledTop + 14;
 
@@ -16,56 +15,59 @@ struct Params {
   Operand source;
   int64_t depth;
   Presplit target;
-  Divisor blocks, strips;
-  int strips_per_tile;
+  Divisor blocks, col_tiles;
   bool col_dense_left;
 };
 
-__global__ void __launch_bounds__(kThreads) presplit_kernel(const __grid_constant__ Params params) {
-  __shared__ float strip[kStripCols][kSplitDepth + 1];
+// A thread block writes one record.
+template <int kCols>
+__global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols) presplit_kernel(const __grid_constant__ Params params) {
+  __shared__ float values[kCols][kSplitDepth + 1];
+  __shared__ int tops[kCols / 4];  // of each warp's columns
   const Operand& source = params.source;
   uint32_t block = blockIdx.x;
-  uint32_t strip_index = params.blocks.take(block);
-  const uint32_t batch = params.strips.take(strip_index);
-  const int col_tile = strip_index / params.strips_per_tile;
-  const int first_in_tile = strip_index % params.strips_per_tile * kStripCols;
-  // A gated tile is half gate columns, then the same columns of the up matrix.
-  const int own_cols = source.up ? params.target.cols / 2 : params.target.cols;
-  const int64_t first_col = int64_t{col_tile} * own_cols + first_in_tile % own_cols, first_depth = block * kSplitDepth;
+  uint32_t col_tile = params.blocks.take(block);
+  const uint32_t batch = params.col_tiles.take(col_tile);
 
-  // Lanes run along the source's dense axis.
+  // Lanes run along the source's dense axis. A thread takes neighbours along the other.
   const bool col_dense = is_col_dense(source.layout);
-  int col = col_dense ? threadIdx.x % kStripCols : threadIdx.x / kSplitDepth;
-  const int depth = col_dense ? threadIdx.x / kStripCols : threadIdx.x % kSplitDepth;
-  const int col_step = col_dense ? 0 : kThreads / kSplitDepth, depth_step = col_dense ? kThreads / kStripCols : 0;
-  const float* first = static_cast<const float*>(first_in_tile < own_cols ? source.data : source.up) +
-                       offset_of(source, batch, first_col + col, first_depth + depth);
-  const int64_t stride = offset_of(source, 0, col_step, depth_step);
-  const int cols_left = min(source.extent - first_col, int64_t{kStripCols}) - col;
-  const int depth_left = min(params.depth - first_depth, int64_t{kSplitDepth}) - depth;
-  const auto inside = [&](int i) { return i * col_step < cols_left && i * depth_step < depth_left; };
-  if (threadIdx.x % 8 < kPerThread && inside(threadIdx.x % 8)) prefetch_l2(first + threadIdx.x % 8 * stride);
+  int col = col_dense ? threadIdx.x % kCols : threadIdx.x / kSplitDepth * kPerThread;
+  const int depth = col_dense ? threadIdx.x / kCols * kPerThread : threadIdx.x % kSplitDepth;
+  // A gated tile is half gate columns, then the same columns of the up matrix.
+  const int own_cols = source.up ? kCols / 2 : kCols;
+  const int64_t first_col = int64_t{col_tile} * own_cols + (col & own_cols - 1), first_depth = block * kSplitDepth + depth;
+  const float* first =
+      static_cast<const float*>(col < own_cols ? source.data : source.up) + offset_of(source, batch, first_col, first_depth);
+  const int64_t stride = col_dense ? source.col_stride : source.row_stride;
+  const int cols_left = source.extent - first_col, depth_left = params.depth - first_depth;
+  const int valid = min(cols_left, depth_left) <= 0 ? 0 : col_dense ? depth_left : cols_left;
+  if (threadIdx.x % kPerThread < valid) prefetch_l2(first + threadIdx.x % kPerThread * stride);
   await_previous_kernel();
   admit_next_kernel();
   float v[kPerThread];
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) v[i] = inside(i) ? first[i * stride] : 0.0f;
+  for (int i = 0; i < kPerThread; ++i) v[i] = load_if(i < valid, first + i * stride);
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) strip[col + i * col_step][depth + i * depth_step] = v[i];
+  for (int i = 0; i < kPerThread; ++i) (&values[col][depth])[col_dense ? i : i * (kSplitDepth + 1)] = v[i];
   __syncthreads();
 
-  // Now eight lanes share a column, eight slots each.
-  col = threadIdx.x / 8;
-  const int first_slot = threadIdx.x % 8 * kPerThread;
+  // Now neighbouring lanes share a column, eight slots each.
+  col = threadIdx.x / kThreadsPerCol;
+  const int first_slot = threadIdx.x % kThreadsPerCol * kPerThread, lane = threadIdx.x % 32;
+  const auto any_in_col = [&](bool vote) { return __ballot_sync(kWholeWarp, vote) >> (lane & ~7) & 0xff; };
   Magnitudes magnitudes;
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
-    magnitudes.include(v[i] = strip[col][depth_in_slot(first_slot + i, params.col_dense_left)]);
+    magnitudes.include(v[i] = values[col][depth_in_slot(first_slot + i, params.col_dense_left)]);
   }
-  magnitudes.share_largest<8>();
-  const int top = magnitudes.top_exponent();
-  const bool lossy = magnitudes.any_extreme() || magnitudes.any_below(top - kRightSpread);
-  const bool raw = __ballot_sync(kWholeWarp, lossy) >> (threadIdx.x % 32 & ~7) & 0xff;
+  magnitudes.share_largest<kThreadsPerCol>();
+  int top = magnitudes.top_exponent();
+  const bool raw = any_in_col(magnitudes.any_extreme() || magnitudes.any_below(top - kRightSpread));
+  const int warp_top = __reduce_max_sync(kWholeWarp, raw ? kLeastSplitExponent : top);
+  if (lane == 0) tops[threadIdx.x / 32] = warp_top;
+  __syncthreads();
+  const int common_top = __reduce_max_sync(kWholeWarp, tops[lane % (kCols / 4)]);
+  if (!any_in_col(magnitudes.any_below(common_top - kRightSpread))) top = common_top;
   const float gain = power_of_two(kScaledTop - top);
   alignas(16) uint32_t high[4], low[4];
 #pragma unroll
@@ -79,10 +81,8 @@ __global__ void __launch_bounds__(kThreads) presplit_kernel(const __grid_constan
       low[i] = __byte_perm(__float_as_uint(x), __float_as_uint(y), 0x5410);
     }
   }
-  col += first_in_tile;
-  if (col >= params.target.cols) return;
   uint8_t* record = params.target.record(batch, col_tile, block);
-  const int plane_bytes = params.target.cols * 128, offset = swizzled(col, first_slot * 2);
+  const int plane_bytes = kCols * 128, offset = swizzled(col, first_slot * 2);
   *reinterpret_cast<uint4*>(record + offset) = reinterpret_cast<const uint4&>(high);
   *reinterpret_cast<uint4*>(record + plane_bytes + offset) = reinterpret_cast<const uint4&>(low);
   if (first_slot == 0) {
@@ -100,15 +100,13 @@ Status presplit(const Launch& launch, const Job& job, int tile_cols, Presplit& r
   void* memory;
   FUSEDOPS_TRY(launch.scratch(records * result.record_bytes(), memory));
   result.records = static_cast<uint8_t*>(memory);
-  const int strips_per_tile = ceil_div(tile_cols, kStripCols);
-  const Params params{source,
-                      job.depth,
-                      result,
-                      Divisor::of(result.blocks),
-                      Divisor::of(result.col_tiles * strips_per_tile),
-                      strips_per_tile,
+  const Params params{source, job.depth, result, Divisor::of(result.blocks), Divisor::of(result.col_tiles),
                       job.left.layout == Layout::kCol};
-  return launch_kernel<presplit_kernel>(launch, {static_cast<unsigned>(records * strips_per_tile), kThreads}, params);
+  const Geometry geometry{static_cast<unsigned>(records), tile_cols * kThreadsPerCol};
+  if (tile_cols == 16) return launch_kernel<presplit_kernel<16>>(launch, geometry, params);
+  if (tile_cols == 32) return launch_kernel<presplit_kernel<32>>(launch, geometry, params);
+  if (tile_cols == 64) return launch_kernel<presplit_kernel<64>>(launch, geometry, params);
+  return launch_kernel<presplit_kernel<128>>(launch, geometry, params);
 }
 
 }  // namespace fusedops::hopper

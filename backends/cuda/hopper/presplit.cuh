@@ -3,7 +3,8 @@
 // For each tile of columns and each 64 of K there is one record, laid out as a stage wants it:
 //   high[cols][64] float16, swizzled    value / scale, rounded
 //   low[cols][64]  float16, swizzled    the remainder times 2^11
-//   scale[cols]    float32              a power of two that puts the column's largest value in [2^14, 2^15)
+//   scale[cols]    float32              a power of two that puts the record's largest value in [2^14, 2^15)
+// One scale for all makes the mainloop cheaper, but a column with values too small for it gets its own.
 // A column that cannot be split without loss has scale 0, and the upper and lower 16 bits of its values in the planes.
 #pragma once
 

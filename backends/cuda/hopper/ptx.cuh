@@ -109,16 +109,20 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Corner at) 
 }
 
 // With `to_pair`, the box lands in both blocks of the cluster and counts towards both barriers.
+// With `read_once`, it is the first to leave L2, and so pushes out nothing that is used again.
 __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier,
-                                         bool to_pair) {
-#define FUSEDOPS_LOAD_BOX(MODE, MASK)                                                                              \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MODE                  \
-               " [%0], [%1, {%2, %3, %4}], [%5]" MASK ";" ::"r"(target),                                           \
+                                         bool to_pair, bool read_once = false) {
+#define FUSEDOPS_LOAD_BOX(BEFORE, MODE, AFTER)                                                                 \
+  asm volatile("{\n" BEFORE "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MODE \
+               " [%0], [%1, {%2, %3, %4}], [%5]" AFTER ";\n}" ::"r"(target),                                   \
                "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(barrier), "h"(uint16_t{3}) : "memory")
   if (to_pair) {
-    FUSEDOPS_LOAD_BOX(".multicast::cluster", ", %6");
+    FUSEDOPS_LOAD_BOX("", ".multicast::cluster", ", %6");
+  } else if (read_once) {
+    FUSEDOPS_LOAD_BOX(".reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n", ".L2::cache_hint",
+                      ", policy");
   } else {
-    FUSEDOPS_LOAD_BOX("", "");
+    FUSEDOPS_LOAD_BOX("", "", "");
   }
 #undef FUSEDOPS_LOAD_BOX
 }
@@ -140,10 +144,12 @@ __device__ __forceinline__ void load_bytes(uint32_t target, const void* source, 
 // Makes this thread's writes to shared memory visible to bulk copies.
 __device__ __forceinline__ void fence_for_bulk_copy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The whole warp calls this, and one lane, always the same, stores.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
+      "@one cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;\n}" ::"l"(&map),
       "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(source)
       : "memory");
 }

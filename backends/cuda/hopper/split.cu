@@ -2,6 +2,8 @@
 // The left operand is read as it lies and split in registers; the right one comes from presplit().
 // Every 64 of K is scaled by itself and added to the float32 sums outside the tensor cores, which truncate.
 // Blocks that cannot be split without loss are multiplied in float64. docs/numerics.md has the bounds.
+#include <cfloat>
+
 #include "kernel.cuh"
 #include "presplit.cuh"
 
@@ -21,13 +23,11 @@ struct Split {
     OperandCopy left;
     Presplit right;
     int prefetch_blocks;
+    bool left_read_once;
   };
   static constexpr int kLeftBytes = S::kRows * kSplitDepth * 4, kPlaneBytes = S::kCols * 128;
   static constexpr int kStageBytes = kLeftBytes + 2 * kPlaneBytes, kBytesPerFill = kStageBytes + sizeof(Scales);
-#ifndef TURNS
-#define TURNS 1
-#endif
-  static constexpr bool kTakeTurns = S::kTeams > 1 && TURNS;
+  static constexpr bool kTakeTurns = S::kTeams > 1;
   static constexpr int kSums = S::kCols / 2;
   static_assert(S::kBlocks == 1 && !S::kPingPong);
 
@@ -48,8 +48,8 @@ struct Split {
           left(operands.left, tile.row, tile.first_block * kSplitDepth, kSplitDepth, tile.batch, 0) {}
 
     __device__ __forceinline__ void fill(const StageFill& to) {
-      left.copy(to, 0, operands.left.map, false);
-      if (!to.prefetch_only && !to.keep_right) {
+      if (!to.skip_left) left.copy(to, 0, operands.left.map, false, operands.left_read_once);
+      if (!to.prefetch_only && !to.skip_right) {
         load_bytes(to.stage + kLeftBytes + first, record + first, (to_pair ? 1 : 2) * kPlaneBytes, to.barrier, to_pair);
         load_bytes(to.scales, record + 2 * kPlaneBytes, sizeof(Scales), to.barrier, false);
       }
@@ -83,7 +83,8 @@ struct Split {
   }
 
   // Starts partial = share @ right, in the scaled units of both.
-  static __device__ __forceinline__ void start_products(float (&partial)[kSums], const Share& share, const uint8_t* stage,
+  // Returns the smallest magnitude among the high parts.
+  static __device__ __forceinline__ float start_products(float (&partial)[kSums], const Share& share, const uint8_t* stage,
                                                         Consumer<Split>& consumer, bool turns) {
     const auto product = [&](const uint32_t(&left)[4], int plane, int step, bool add) {
       const uint64_t right = describe(shared_address(stage) + kLeftBytes) + plane * kPlaneBytes / 16;
@@ -113,6 +114,10 @@ struct Split {
     for (int step = 0; step < 4; ++step) product(high[step], 0, step, true);
     commit_products();
     if (turns) consumer.pass_turn();
+    __half2 least = __habs2(reinterpret_cast<const __half2&>(high[0][0]));
+#pragma unroll
+    for (int i = 1; i < 16; ++i) least = __hmin2(least, __habs2(reinterpret_cast<const __half2&>(high[i / 4][i % 4])));
+    return __hmin(least.x, least.y);
   }
 
   static __device__ __forceinline__ void add_partial(float (&sums)[kSums], float (&partial)[kSums], const Share& share,
@@ -142,22 +147,31 @@ struct Split {
     }
     // The products start at once, and the team makes sure that they were sound while they run.
     float partial[kSums];
-    start_products(partial, share, stage, consumer, turns);
-    end_basic_block(consumer.stage);
-    pin(share.x[0]), pin(share.x[1]);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) magnitudes[i % 2].include_in_smallest(share.x[i % 2][i / 2]);
-    bool lossy = consumer.shared.scales[consumer.stage].of_col[(consumer.warp * 32 + consumer.lane) % S::kCols] == 0.0f;
+    const float least_high = start_products(partial, share, stage, consumer, turns);
+    // Every instruction here is time taken from the tensor cores. Without zeros, the high parts tell enough.
     bool wide = false;
+    if (__any_sync(kWholeWarp, !(least_high > power_of_two(kScaledTop - kLeftSpread)) ||
+                                   min(share.top[0], share.top[1]) - kLeftSpread < kLeastSplitExponent)) {
+      pin(share.x[0]), pin(share.x[1]);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      wide |= magnitudes[r].any_below(share.top[r] - kLeftSpread);
-      lossy |= magnitudes[r].any_extreme();
+      for (int i = 0; i < 32; ++i) magnitudes[i % 2].include_in_smallest(share.x[i % 2][i / 2]);
+      wide = magnitudes[0].any_below(share.top[0] - kLeftSpread) | magnitudes[1].any_below(share.top[1] - kLeftSpread);
     }
-    const bool unsound = any_in_team(consumer.team(), lossy | wide);
+    const float* scales = consumer.shared.scales[consumer.stage].of_col;
+    const float some_scale = scales[(consumer.warp * 32 + consumer.lane) % S::kCols];
+    bool lossy = some_scale == 0.0f | magnitudes[0].any_extreme() | magnitudes[1].any_extreme();
+    const float factor[2] = {scales[0] * power_of_two(share.top[0] - kScaledTop),
+                             scales[0] * power_of_two(share.top[1] - kScaledTop)};
+    const bool one_factor = some_scale == scales[0] & fminf(factor[0], factor[1]) >= FLT_MIN;
+    const bool unusual = any_in_team(consumer.team(), lossy | wide | !one_factor);
     await_products<0>();
     pin(partial);
-    if (!unsound) {
+    if (!unusual) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] = fmaf(partial[i], factor[i / 2 % 2], sums[i]);
+      return true;
+    }
+    if (!any_in_team(consumer.team(), lossy | wide)) {
       add_partial(sums, partial, share, consumer);
       return true;
     }
@@ -254,6 +268,7 @@ template <typename S>
 Status launch_split(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Split<S>> params;
   params.operands.prefetch_blocks = knob(1, 1);
+  params.operands.left_read_once = knob(4, is_read_once(job, S::kCols));
   FUSEDOPS_TRY(presplit(launch, job, S::kCols, params.operands.right));
   FUSEDOPS_TRY(encode_operand(params.operands.left, job.left, job, S::kRows, kSplitDepth, 1));
   return launch_gemm(launch, job, plan, kSplitDepth, params);

@@ -2,8 +2,9 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
+
 #include "../../common/numeric.cuh"
-#include "../launch.h"
 
 namespace fusedops::hopper {
 namespace {
@@ -37,8 +38,14 @@ Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t
                                                    : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   const CUresult result = encode(&map, type, 3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                  box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                                 CUtensorMapL2promotion(knob(3, 2)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the CUDA driver refused a tensor map";
+}
+
+bool is_read_once(const Job& job, int tile_cols) {
+  const Operand& left = job.left;
+  const int64_t element = size_of(left.dtype), pitch = std::max(left.row_stride, left.col_stride) * element;
+  return job.right.extent <= tile_cols && pitch % 128 == 0 && left.count * left.extent * job.depth * element > 24 << 20;
 }
 
 Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, int extent, int block_depth,

@@ -21,6 +21,10 @@ struct OperandCopy {
 Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t outer, int64_t inner, int box_rows,
                   int box_bytes, bool round_to_tf32 = false);
 
+// Whether one column of tiles reads the left operand, in whole cache lines, and it is too large to stay in L2 until
+// another call.
+bool is_read_once(const Job& job, int tile_cols);
+
 // For tiles of `extent` by `block_depth`, of which each of `parts` thread blocks loads its share of every slab's rows.
 Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, int extent, int block_depth, int parts);
 

@@ -33,6 +33,11 @@ bool within_limits(const Mapping& m, const Card& card) {
          m.scratch_bytes(card) <= scratch_limit;
 }
 
+// A cluster lies within one group of multiprocessors. Most groups have 16 or 18, but one may have as few as 8.
+int clusters_at_once(int size, const Card& card) {
+  return size <= 2 ? card.multiprocessors / size : (card.multiprocessors - 8) / 17 * (16 / size) + 8 / size;
+}
+
 // Ways to share out K, as (split, slices), when the tiles alone leave multiprocessors idle.
 std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card& card) {
   std::vector<std::pair<int, int>> cuts = {{1, 1}};
@@ -40,7 +45,9 @@ std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card&
   const double room = card.multiprocessors * residents(whole.spec) / whole.tiles;
   const int most = std::min(room, whole.blocks / (is_hopper(whole.spec) ? 1 : 2));
   const bool clusters = is_hopper(whole.spec) && whole.plan.multicast == 1;
-  for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) cuts.emplace_back(split, 1);
+  for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) {
+    if (whole.tiles <= clusters_at_once(split, card) * residents(whole.spec)) cuts.emplace_back(split, 1);
+  }
   if (whole.signature.quantized()) return cuts;
   for (int slices = most; !whole.signature.gated() && slices >= 2 && slices > most / 8; slices /= 2) {
     cuts.emplace_back(1, slices);

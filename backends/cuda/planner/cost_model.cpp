@@ -12,7 +12,7 @@ double modelled_time(const Mapping& m, const Card& card) {
   const double flops = 2.0 * spec.rows * spec.cols * spec.depth / m.signature.input_bytes();
   const double math = flops / rates[int(spec.family)] * (m.signature.tf32 ? (is_hopper(spec) ? 2 : 0.5) : 1);
   const double load = (std::min<double>(spec.rows, m.rows) + std::min<double>(spec.cols, m.cols) / plan.multicast) * spec.depth / 5.5e4;
-  if (spec.stages == 0) return 2 + std::ceil(units / sms / 2) * (1 + blocks * 0.5) + (plan.slices > 1) * 1.5;
+  if (spec.stages == 0) return 1 + std::ceil(units / sms / 1.5) * (1 + blocks * (m.signature.input_bytes() == 4 ? 1.2 : 0.8)) + (plan.slices > 1) * 1.5;
   const double unaligned = !is_hopper(spec) && !(is_aligned(m.left) && is_aligned(m.right)) ? 2 : 1;
   const double main = blocks * std::max({math, load * unaligned, is_hopper(spec) ? 0.06 : 0.25});
   const double finish = spec.rows * spec.cols / 4e4 * (plan.swap || !is_hopper(spec) ? 3 : 1) * (m.out == Layout::kRow ? 1 : 1.5);

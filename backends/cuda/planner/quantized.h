@@ -36,7 +36,7 @@ inline double quantized_time(const Mapping& m, const Card& card) {
   const double quantizing = is_fp8 ? 2 + 3.0 * s.m * s.k / 2.7e6 : 0;
   const double joining = m.plan.split > 1 ? 0.5 + 0.1 * m.plan.split + spec.rows * spec.cols / 6e3 : 0;
   return 2 + std::pow(std::pow(busy, 4) + std::pow(memory, 4), 0.25) + quantizing + joining +
-         0.1 * (m.plan.multicast - 1);
+         0.1 * (m.plan.multicast - 1) + m.plan.stream;
 }
 
 }  // namespace fusedops

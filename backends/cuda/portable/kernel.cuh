@@ -32,7 +32,10 @@ class Block {
   __device__ Block(const Job& job, const Tile& tile, void* shared)
       : job_(job), tile_(tile), shared_(shared), mainloop_(job, tile, shared) {}
 
-  __device__ void prefetch() const { mainloop_.prefetch(); }
+  __device__ void prefetch() const {
+    if (prefetches_left(job_, tile_)) prefetch<kRows>(job_.left, tile_.batch, tile_.row);
+    if (prefetches_right(job_, tile_)) prefetch<kCols>(job_.right, tile_.right_batch, tile_.col);
+  }
 
   __device__ void run() {
     // A thread finishes the same four columns of several rows. Their terms can load while the products run.
@@ -61,6 +64,21 @@ class Block {
   }
 
  private:
+  // Asks L2 for the start of an operand's tile, 64 bytes at a time.
+  template <int kExtent>
+  __device__ void prefetch(const Operand& operand, int batch, int64_t start) const {
+    constexpr int kRun = 64 / sizeof(T), kRunsAcross = ceil_div(kExtent, kRun), kRuns = 4 * kThreads;
+    const bool col_dense = is_col_dense(operand.layout);
+    const int64_t first = int64_t{tile_.first_block} * kDepth, end = min(job_.depth, first + int64_t{tile_.blocks} * kDepth);
+#pragma unroll 1
+    for (int run = threadIdx.x; run < kRuns; run += kThreads) {
+      const int64_t row = start + (col_dense ? run % kRunsAcross * kRun : run % kExtent);
+      const int64_t depth = first + (col_dense ? run / kRunsAcross : run / kExtent * kRun);
+      if (row >= operand.extent || depth >= end) break;
+      prefetch_l2(static_cast<const T*>(operand.data) + offset_of(operand, batch, row, depth));
+    }
+  }
+
   const Job& job_;
   const Tile& tile_;
   void* const shared_;

@@ -32,14 +32,6 @@ class Staged {
         left_(job.left, tile.batch, tile.row, tile.row_end, job.depth),
         right_(job.right, tile.right_batch, tile.col, job.right.extent, job.depth) {}
 
-  __device__ void prefetch() const {
-#pragma unroll 1
-    for (int block = 0; block < min(tile_.blocks, kStages); ++block) {
-      left_.prefetch(tile_.first_block + block);
-      right_.prefetch(tile_.first_block + block);
-    }
-  }
-
   // Leaves the teams' sums in shared memory, in place of the stages.
   __device__ void multiply() const {
     if constexpr (sizeof(T) == 2) {

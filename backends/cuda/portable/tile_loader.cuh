@@ -40,13 +40,6 @@ class TileLoader {
     return row * (col_dense() ? 1 : kRowPitch) + depth * (col_dense() ? kColPitch : 1);
   }
 
-  __device__ void prefetch(int block) const {
-    const auto touch = [](int, int, const T* source, int valid) {
-      if (valid) prefetch_l2(source);
-    };
-    aligned() ? visit<kVector>(block, touch) : visit<1>(block, touch);
-  }
-
   __device__ void load(T* tile, int block) const {
     if (aligned()) {
       visit<kVector>(block, [&](int, int at, const T* source, int valid) {

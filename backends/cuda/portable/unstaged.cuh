@@ -44,18 +44,6 @@ class Unstaged {
     }
   }
 
-  __device__ void prefetch() const {
-    constexpr int kBlocks = 8 / kSteps;
-    const int depth_left = min(end_ - first_, int64_t{kBlocks * kDepth}) - W::lane() % 4 * kRun;
-#pragma unroll 1
-    for (int step = 0, depth = 0; depth < depth_left; ++step, depth = step / kSteps * kDepth + step % kSteps * kStepDepth) {
-#pragma unroll
-      for (const T* row : left_) prefetch_l2(row + depth * job_.left.col_stride);
-#pragma unroll
-      for (const T* row : right_) prefetch_l2(row + depth * job_.right.col_stride);
-    }
-  }
-
   // Leaves the teams' sums in shared memory.
   __device__ void multiply() {
     typename W::template Sums<std::conditional_t<sizeof(T) == 4, double, float>> sums = {};
