@@ -11,8 +11,9 @@ inline Layout layout_of(const Matrix& matrix, int64_t count, int64_t rows, int64
   const auto steps_aligned = [&](int64_t size, int64_t stride, int64_t least) {
     return size <= 1 || (stride % vector == 0 && stride >= least);
   };
-  const bool starts_aligned = (reinterpret_cast<uintptr_t>(matrix.data) | reinterpret_cast<uintptr_t>(twin)) % 16 == 0 &&
-                              steps_aligned(count, matrix.batch_stride, 1);
+  const bool starts_aligned =
+      (reinterpret_cast<uintptr_t>(matrix.data) | reinterpret_cast<uintptr_t>(twin)) % 16 == 0 &&
+      steps_aligned(count, matrix.batch_stride, 1);
   // An axis of one element is dense whatever its stride.
   const bool dense_rows = matrix.col_stride == 1 || cols <= 1, dense_cols = matrix.row_stride == 1 || rows <= 1;
   const bool is_column = cols == 1 && rows > 1 && dense_cols;

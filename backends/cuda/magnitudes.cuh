@@ -22,7 +22,8 @@ class Magnitudes {
   template <int kLanes>
   __device__ void share_largest() {
 #pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) largest_ = fmaxf(largest_, __shfl_xor_sync(kWholeWarp, largest_, step));
+    for (int step = 1; step < kLanes; step *= 2)
+      largest_ = fmaxf(largest_, __shfl_xor_sync(kWholeWarp, largest_, step));
   }
 
   __device__ int top_exponent() const { return max((__float_as_int(largest_) >> 23) - 127, kLeastSplitExponent); }

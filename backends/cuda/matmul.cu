@@ -74,9 +74,17 @@ Status describe_operands(const Launch& launch, const MatmulProblem& problem, con
 Signature signature_of(const Job& job) {
   const Kind kind = job.offsets ? (job.right.up ? Kind::kGroupedGated : Kind::kGrouped)
                                 : (job.right.up ? Kind::kGated : Kind::kPlain);
-  return {job.left.dtype,  job.epilogue.out.dtype, job.tf32,  job.offsets ? job.groups : job.batch,
-          job.left.extent, job.right.extent,       job.depth, job.left.layout,
-          transposed(job.right.layout), job.out_layout, kind};
+  return {job.left.dtype,
+          job.epilogue.out.dtype,
+          job.tf32,
+          job.offsets ? job.groups : job.batch,
+          job.left.extent,
+          job.right.extent,
+          job.depth,
+          job.left.layout,
+          transposed(job.right.layout),
+          job.out_layout,
+          kind};
 }
 
 Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension) {

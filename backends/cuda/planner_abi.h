@@ -1,7 +1,8 @@
 // The planner's C interface, for tests, `python -m ops info` and the tuner. It needs no GPU.
 //
 // A signature is a problem as the planner sees it, in text:
-//   "<input> <output> <batch> <m> <n> <k> <a> <b> <out> <kind>", as in "bfloat16 float32 1 1024 640 256 row col row plain"
+//   "<input> <output> <batch> <m> <n> <k> <a> <b> <out> <kind>", as in "bfloat16 float32 1 1024 640 256 row col row
+//   plain"
 // input: float16, bfloat16, float32 or tf32. output: float16, bfloat16 or float32. kind: plain, gated,
 // grouped or grouped-gated; for the last two, batch is the number of groups.
 // a, b, out: "row" (dense rows) or "col" (dense columns) when each starts on 16 bytes, "row-unaligned" or

@@ -47,10 +47,10 @@ __device__ __forceinline__ void await_copies() {
 }
 
 __device__ __forceinline__ void load_matrices(uint32_t (&r)[4], const void* row, bool transpose) {
-#define FUSEDOPS_LDMATRIX(MODE)                                                             \
+#define FUSEDOPS_LDMATRIX(MODE)                                                           \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \
-               : "r"(shared_address(row))                                                  \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                           \
+               : "r"(shared_address(row))                                                 \
                : "memory")
   if (transpose) {
     FUSEDOPS_LDMATRIX(".trans");
@@ -63,10 +63,10 @@ __device__ __forceinline__ void load_matrices(uint32_t (&r)[4], const void* row,
 // d += a @ b on a 16x8 tile, 32 bytes deep. T = float stands for TF32.
 template <typename T>
 __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define FUSEDOPS_MMA(SHAPE, TYPE)                                          \
-  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE              \
+#define FUSEDOPS_MMA(SHAPE, TYPE)                                            \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                     \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, __half>) FUSEDOPS_MMA("m16n8k16", "f16");
   if constexpr (std::is_same_v<T, __nv_bfloat16>) FUSEDOPS_MMA("m16n8k16", "bf16");

@@ -74,8 +74,8 @@ Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int cou
       Matrix source = by_rows ? static_cast<Matrix>(operand) : transposed(operand);
       source.data = *data;
       FUSEDOPS_TRY(launch.scratch(std::max<int64_t>(vectors, 1) * 16, *data));
-      params.copies[copies++] = {source, static_cast<uint4*>(*data), operand.count,    outer, inner,
-                                 pitch,  wish->row_index,            wish->source_rows};
+      params.copies[copies++] = {source,          static_cast<uint4*>(*data), operand.count, outer, inner, pitch,
+                                 wish->row_index, wish->source_rows};
     }
     const int64_t stride = pitch * 16 / element;
     operand.batch_stride = operand.count > 1 ? outer * stride : 0;

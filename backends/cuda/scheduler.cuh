@@ -11,9 +11,9 @@ namespace fusedops {
 
 struct Tile {
   int64_t row, row_end, col;
-  int batch;        // of the left operand
-  int right_batch;  // of the right operand, bias and alpha: the batch or the group
-  int out_batch;    // each slice of K is a batch of its own in the scratch output
+  int batch;                // of the left operand
+  int right_batch;          // of the right operand, bias and alpha: the batch or the group
+  int out_batch;            // each slice of K is a batch of its own in the scratch output
   int first_block, blocks;  // of K, in pipeline stages
   int takes_over;           // stream-K: from this many clusters before ours, which have the earlier parts of K
   bool hands_over;          // stream-K: a later cluster finishes the tile

@@ -41,6 +41,10 @@ struct Direct {
     }
   };
 
+  static __device__ uint64_t describe_right(const Consumer<Direct>& consumer, int block) {
+    return describe(shared_address(consumer.shared.stages[consumer.right_stage(block)]) + kLeftBytes);
+  }
+
   // Keeps one stage's products in flight while it issues the next one's.
   template <Input kInput, bool kColDenseLeft, bool kColDenseRight>
   static __device__ __forceinline__ void from_shared(Consumer<Direct>& consumer, int blocks, typename S::Sums& sums) {
@@ -48,7 +52,7 @@ struct Direct {
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       const uint32_t stage = shared_address(consumer.await_stage());
-      const uint64_t left = describe(stage + consumer.team_row() * 128), right = describe(stage + kLeftBytes);
+      const uint64_t left = describe(stage + consumer.team_row() * 128), right = describe_right(consumer, block);
       begin_products();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
@@ -71,12 +75,13 @@ struct Direct {
   }
 
   // The tensor cores cannot transpose TF32, so a left operand that is not dense along K goes through registers.
-  static __device__ __forceinline__ void from_registers(Consumer<Direct>& consumer, int blocks, float (&sums)[S::kCols / 2]) {
+  static __device__ __forceinline__ void from_registers(Consumer<Direct>& consumer, int blocks,
+                                                        float (&sums)[S::kCols / 2]) {
     const int row = consumer.warp_row() + consumer.lane / 4, depth = consumer.lane % 4;
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block, consumer.advance()) {
       const uint8_t* stage = consumer.await_stage();
-      const uint64_t right = describe(shared_address(stage) + kLeftBytes);
+      const uint64_t right = describe_right(consumer, block);
       uint32_t left[4][4];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
@@ -129,8 +134,8 @@ Status launch_direct(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Direct<S>> params;
   auto& operands = params.operands;
   const int depth = operands.block_depth = 128 / size_of(job.left.dtype), cols = S::kCols / (job.right.up ? 2 : 1);
-  operands.prefetch_blocks = knob(0, S::kResidents > 1 ? 4 : 2);
-  operands.left_read_once = knob(4, is_read_once(job, cols));
+  operands.prefetch_blocks = S::kResidents > 1 ? 4 : 2;
+  operands.left_read_once = is_read_once(job, cols);
   FUSEDOPS_TRY(encode_operand(operands.left, job.left, job, S::kRows, depth, 1));
   FUSEDOPS_TRY(encode_operand(operands.right, job.right, job, cols, depth, plan.multicast));
   if (job.right.up) {

@@ -30,7 +30,9 @@ inline constexpr Unrolled kUnrolled[] = {{Activation::kPRelu, true, false},
 
 // How many of them a kernel has. Tiles that one team computes are too small to repay the build time of all.
 template <typename S>
-constexpr int kUnrolledCount = S::kBuffers == 0 || S::kCols < 64 ? 0 : S::kTeams == 1 ? 2 : std::size(kUnrolled);
+constexpr int kUnrolledCount = S::kBuffers == 0 || S::kCols < 64 ? 0
+                               : S::kTeams == 1                  ? 2
+                                                                 : std::size(kUnrolled);
 
 template <typename S>
 Status encode_output(Output& output, const Job& job, const Plan& plan) {
@@ -38,8 +40,8 @@ Status encode_output(Output& output, const Job& job, const Plan& plan) {
   output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
   output.bulk = output.staged && job.out_layout == Layout::kRow;
   output.unrolled = -1;
-  const bool plain = output.staged && plan.split == 1 && !job.terms_along_rows && !job.right.up && !job.offsets &&
-                     !epilogue.c.data;
+  const bool plain =
+      output.staged && plan.split == 1 && !job.terms_along_rows && !job.right.up && !job.offsets && !epilogue.c.data;
   for (int i = 0; plain && i < kUnrolledCount<S>; ++i) {
     const Unrolled& form = kUnrolled[i];
     if (form.activation == epilogue.activation && form.bulk == output.bulk &&
@@ -107,7 +109,7 @@ class WarpEpilogue {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) body(i, of_row[LanePatch::row_of(i)]);
       };
-      const auto gate = [&](float(&values)[kCount]) {
+      const auto gate = [&](float (&values)[kCount]) {
         if constexpr (can_gate(S::kCols)) {
           if (!job_.right.up) return;
           float up[kCount];
@@ -116,7 +118,7 @@ class WarpEpilogue {
           for (int i = 0; i < kCount; ++i) values[i] *= up[i];
         }
       };
-      const auto store = [&](const float(&values)[kCount], bool preactivation) {
+      const auto store = [&](const float (&values)[kCount], bool preactivation) {
         if constexpr (S::kBuffers > 0) {
           if (output_.staged) {
             with_element_type(job_.epilogue.out.dtype, [&](auto type) {
@@ -162,9 +164,8 @@ class WarpEpilogue {
           v[i] = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], column);
         });
         if (kOwn.saves_preactivation) store_staged<T>(v, at, true, kOwn.bulk);
-        for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
-          v[i] = activate<kOwn.activation, T>(v[i], column.slope);
-        });
+        for_each_column_term<kValues>(
+            terms + col, [&](int i, ColumnTerms column) { v[i] = activate<kOwn.activation, T>(v[i], column.slope); });
         store_staged<T>(v, at, false, kOwn.bulk);
       }
     }
@@ -215,7 +216,8 @@ class WarpEpilogue {
 
   // Writes a step to the next staging buffer, in swizzled rows, and sends it on its way.
   template <typename T, int kValues>
-  __device__ __forceinline__ void store_staged(const float (&v)[kValues], const Window& at, bool preactivation, bool bulk) {
+  __device__ __forceinline__ void store_staged(const float (&v)[kValues], const Window& at, bool preactivation,
+                                               bool bulk) {
     constexpr int kBytes = sizeof(T), kRowBytes = 2 * kValues * kBytes;
     const int lane = consumer_.lane;
     uint8_t* buffer = consumer_.shared.buffers + (consumer_.warp * S::kBuffers + buffer_) * kBufferBytes;
@@ -226,7 +228,8 @@ class WarpEpilogue {
       const uint32_t row = shared_address(buffer) + swizzled<kRowBytes>(lane % 16, lane / 16 * 16);
       await_buffer();
 #pragma unroll
-      for (int i = 0; i < kValues / 2; i += 4) store_matrices(row ^ i * 8, pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
+      for (int i = 0; i < kValues / 2; i += 4)
+        store_matrices(row ^ i * 8, pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
     } else {
       const uint32_t first = shared_address(buffer) + swizzled<kRowBytes>(lane / 4, lane % 4 * 8);
       await_buffer();

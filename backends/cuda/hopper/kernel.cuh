@@ -2,7 +2,8 @@
 // teams multiply and run the epilogue. What a stage holds and how it is multiplied is the Mainloop's business:
 //
 //   Shape, Operands (kernel parameters), Scales (a stage's side data), kStageBytes
-//   Loader(operands, job, tile, multicast, rank)     whose fill(StageFill) issues the copies for each block of K in turn;
+//   Loader(operands, job, tile, multicast, rank)     whose fill(StageFill) issues the copies for each block of K in
+//   turn;
 //                                                    they bring kBytesPerFill, less kKeptBytes under skip_right
 //   multiply(operands, job, consumer, blocks, sums)  consume that many stages
 #pragma once
@@ -19,7 +20,8 @@ struct Params {
   Job job;
   Schedule schedule;
   Relay relay;
-  bool stages_hold_depth;  // every tile has the same blocks of K, and their number divides that of the stages
+  // Every tile of a thread block has the same right operand, and its blocks of K fit the stages: it is loaded once.
+  bool right_stays;
 };
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
@@ -57,13 +59,8 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
   }
   fill.prefetch_only = fill.skip_left = false;
   Ring<S::kStages> ring;
-  // When K's blocks divide the stages, a run of tiles in one column finds its right operand already in place.
-  int fills_to_go = 0, column = -1, right_batch = -1;
   for (bool first = true; more; more = scheduler.next(tile), first = false) {
-    if (tile.col != column || tile.right_batch != right_batch || !params.stages_hold_depth) {
-      fills_to_go = params.stages_hold_depth ? S::kStages : INT32_MAX;
-      column = tile.col, right_batch = tile.right_batch;
-    }
+    fill.skip_right = params.right_stays && !first;
     Loader loader(params.operands, job, tile, multicast, scheduler.rank());
     if (first) await_previous_kernel();
 #pragma unroll 1
@@ -71,8 +68,6 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
       fill.stage = shared_address(shared.stages[ring.stage]);
       fill.scales = shared_address(&shared.scales[ring.stage]);
       fill.barrier = shared_address(&shared.full[ring.stage]);
-      fill.skip_right = fills_to_go == 0;
-      fills_to_go -= !fill.skip_right;
       await(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
       arrive_expecting(fill.barrier, Mainloop::kBytesPerFill - (fill.skip_right ? Loader::kKeptBytes : 0));
       loader.fill(fill);
@@ -107,7 +102,9 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
     if (lane == 0) {
       const int cols = min(job.right.extent - tile.col, int64_t{params.schedule.tile_cols});
       shared.notes[slot] = {{tile.out_batch, int(tile.row), int(tile.col), int(tile.row_end - tile.row), cols},
-                            tile.takes_over, tile.hands_over, tile.padding};
+                            tile.takes_over,
+                            tile.hands_over,
+                            tile.padding};
     }
     arrive(shared_address(&shared.terms_full[slot]));
   }
@@ -116,7 +113,7 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, Shared<Mainloop>& shared, int warp) {
   Scheduler scheduler(params.job, params.schedule);
-  Consumer<Mainloop> consumer(shared, warp, params.schedule.multicast, scheduler.rank());
+  Consumer<Mainloop> consumer(shared, warp, params.schedule.multicast, scheduler.rank(), params.right_stays);
   WarpEpilogue<Mainloop> epilogue(params.job, params.output, consumer, params.schedule.split, scheduler.rank());
   const int slot = S::kPingPong ? consumer.team() : 0;
   await_previous_kernel();
@@ -159,8 +156,8 @@ template <typename Mainloop, typename S = typename Mainloop::Shape>
 __global__ void __launch_bounds__(S::kThreads, S::kResidents) gemm(const __grid_constant__ Params<Mainloop> params) {
   extern __shared__ __align__(1024) uint8_t memory[];
   // The shuffles keep these in uniform registers; the address would be read from a special register at every use.
-  auto& shared = *static_cast<Shared<Mainloop>*>(
-      __cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(memory), 0)));
+  auto& shared =
+      *static_cast<Shared<Mainloop>*>(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(memory), 0)));
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   if (warp == 0) init_barriers(shared, params.schedule.multicast);
   __syncthreads();
@@ -193,19 +190,20 @@ Status launch_gemm(const Launch& launch, const Job& job, const Plan& plan, int b
   Schedule& schedule = params.schedule;
   const uint32_t cluster = plan.multicast * plan.split, wave = launch.card.multiprocessors * S::kResidents / cluster;
   uint32_t clusters = plan.split > 1 ? schedule.units : std::min(schedule.units, wave);
-  params.stages_hold_depth = !plan.stream && plan.slices * plan.split == 1 && S::kStages % schedule.blocks_per_part == 0;
-  const uint32_t in_whole_rows = clusters - clusters % schedule.col_tiles.value;  // each then stays in its column
-  if (params.stages_hold_depth && in_whole_rows &&
-      ceil_div(schedule.units, in_whole_rows) * 32 <= ceil_div(schedule.units, clusters) * 33) {
-    clusters = in_whole_rows;
-  }
+  // With as many clusters as fill whole rows of tiles, each stays in one column.
+  const uint32_t in_whole_rows = clusters - clusters % schedule.col_tiles.value;
+  params.right_stays = Mainloop::Loader::kKeptBytes > 0 && !plan.stream &&
+                       plan.slices * plan.split * plan.swizzle == 1 && job.right.count == 1 && !job.offsets &&
+                       schedule.blocks_per_part <= S::kStages && in_whole_rows &&
+                       ceil_div(schedule.units, in_whole_rows) * 32 <= ceil_div(schedule.units, clusters) * 33;
+  if (params.right_stays) clusters = in_whole_rows;
   if (plan.stream) {
     schedule.stream(wave);
     clusters = schedule.units ? wave : schedule.streamers;
     FUSEDOPS_TRY(prepare_relay<S>(launch, schedule.streamers * cluster, params.relay));
   }
-  return launch_kernel<gemm<Mainloop>>(launch, {clusters * cluster, S::kThreads, sizeof(Shared<Mainloop>), int(cluster)},
-                                       params);
+  return launch_kernel<gemm<Mainloop>>(
+      launch, {clusters * cluster, S::kThreads, sizeof(Shared<Mainloop>), int(cluster)}, params);
 }
 
 }  // namespace fusedops::hopper

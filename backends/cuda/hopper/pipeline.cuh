@@ -79,15 +79,16 @@ struct Consumer : Ring<S::kStages> {
   Shared<Mainloop>& shared;
   const int warp, lane;
   const uint32_t empty_barriers;  // under multicast, lanes 0 and 1 each tell one block of the pair
-  const bool releases;
+  const bool releases, right_stays;
   uint32_t turns = 0;
 
-  __device__ Consumer(Shared<Mainloop>& shared, int warp, int multicast, int rank)
+  __device__ Consumer(Shared<Mainloop>& shared, int warp, int multicast, int rank, bool right_stays)
       : shared(shared),
         warp(warp),
         lane(threadIdx.x % 32),
         empty_barriers(in_block(shared_address(shared.empty), multicast > 1 ? lane % 2 : rank)),
-        releases(lane < multicast) {}
+        releases(lane < multicast),
+        right_stays(right_stays) {}
 
   __device__ int team() const { return S::kTeams > 1 ? warp / 4 : 0; }
   // In the tile, of the team's first block and of this warp's part of it.
@@ -98,15 +99,15 @@ struct Consumer : Ring<S::kStages> {
     await(shared_address(&shared.full[this->stage]), this->parity);
     return shared.stages[this->stage];
   }
+  // The stage that has the right operand for `block` of the tile, which is the current block.
+  __device__ uint32_t right_stage(int block) const { return right_stays ? block : this->stage; }
   __device__ void release(uint32_t stage) const {
     if (releases) arrive_in_cluster(empty_barriers + 8 * stage);
   }
 
   // Two teams can take turns at the tensor cores, the first team first.
   __device__ void await_turn() { await(shared_address(&shared.turn[team()]), (turns++ ^ team() ^ 1) & 1); }
-  __device__ void pass_turn() const {
-    arrive(shared_address(&shared.turn[team() ^ 1]));
-  }
+  __device__ void pass_turn() const { arrive(shared_address(&shared.turn[team() ^ 1])); }
 };
 
 // Where the loader's copies go: a stage, or only as far as L2.
@@ -115,7 +116,7 @@ struct StageFill {
   int multicast, rank;
   bool prefetch_only;
   bool skip_left;   // only when prefetching
-  bool skip_right;  // the stage still holds this very block of the right operand, or another prefetches it
+  bool skip_right;  // it is in place already, or another block prefetches it
 };
 
 // Walks along K through the boxes that make up this block's share of an operand's tile.
@@ -130,7 +131,8 @@ class BoxCursor {
     offset_ = first_row * 128;
   }
 
-  __device__ __forceinline__ void copy(const StageFill& to, uint32_t offset, const CUtensorMap& map, bool to_pair, bool read_once = false) const {
+  __device__ __forceinline__ void copy(const StageFill& to, uint32_t offset, const CUtensorMap& map, bool to_pair,
+                                       bool read_once = false) const {
     Corner at = at_;
     uint32_t target = to.stage + offset + offset_;
     int slabs = slabs_;

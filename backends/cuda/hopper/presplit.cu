@@ -21,7 +21,8 @@ struct Params {
 
 // A thread block writes one record.
 template <int kCols>
-__global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols) presplit_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
+    presplit_kernel(const __grid_constant__ Params params) {
   __shared__ float values[kCols][kSplitDepth + 1];
   __shared__ int tops[kCols / 4];  // of each warp's columns
   const Operand& source = params.source;
@@ -35,9 +36,10 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols) presplit_k
   const int depth = col_dense ? threadIdx.x / kCols * kPerThread : threadIdx.x % kSplitDepth;
   // A gated tile is half gate columns, then the same columns of the up matrix.
   const int own_cols = source.up ? kCols / 2 : kCols;
-  const int64_t first_col = int64_t{col_tile} * own_cols + (col & own_cols - 1), first_depth = block * kSplitDepth + depth;
-  const float* first =
-      static_cast<const float*>(col < own_cols ? source.data : source.up) + offset_of(source, batch, first_col, first_depth);
+  const int64_t first_col = int64_t{col_tile} * own_cols + (col & own_cols - 1),
+                first_depth = block * kSplitDepth + depth;
+  const float* first = static_cast<const float*>(col < own_cols ? source.data : source.up) +
+                       offset_of(source, batch, first_col, first_depth);
   const int64_t stride = col_dense ? source.col_stride : source.row_stride;
   const int cols_left = source.extent - first_col, depth_left = params.depth - first_depth;
   const int valid = min(cols_left, depth_left) <= 0 ? 0 : col_dense ? depth_left : cols_left;
@@ -100,7 +102,11 @@ Status presplit(const Launch& launch, const Job& job, int tile_cols, Presplit& r
   void* memory;
   FUSEDOPS_TRY(launch.scratch(records * result.record_bytes(), memory));
   result.records = static_cast<uint8_t*>(memory);
-  const Params params{source, job.depth, result, Divisor::of(result.blocks), Divisor::of(result.col_tiles),
+  const Params params{source,
+                      job.depth,
+                      result,
+                      Divisor::of(result.blocks),
+                      Divisor::of(result.col_tiles),
                       job.left.layout == Layout::kCol};
   const Geometry geometry{static_cast<unsigned>(records), tile_cols * kThreadsPerCol};
   if (tile_cols == 16) return launch_kernel<presplit_kernel<16>>(launch, geometry, params);

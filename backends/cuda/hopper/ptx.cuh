@@ -115,7 +115,8 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
 #define FUSEDOPS_LOAD_BOX(BEFORE, MODE, AFTER)                                                                 \
   asm volatile("{\n" BEFORE "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MODE \
                " [%0], [%1, {%2, %3, %4}], [%5]" AFTER ";\n}" ::"r"(target),                                   \
-               "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(barrier), "h"(uint16_t{3}) : "memory")
+               "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(barrier), "h"(uint16_t{3})          \
+               : "memory")
   if (to_pair) {
     FUSEDOPS_LOAD_BOX("", ".multicast::cluster", ", %6");
   } else if (read_once) {
@@ -129,10 +130,11 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
 
 __device__ __forceinline__ void load_bytes(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier,
                                            bool to_pair) {
-#define FUSEDOPS_LOAD_BYTES(MODE, MASK)                                                                          \
+#define FUSEDOPS_LOAD_BYTES(MODE, MASK)                                                                              \
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" MODE " [%0], [%1], %2, [%3]" MASK \
-               ";" ::"r"(target),                                                                                \
-               "l"(source), "r"(bytes), "r"(barrier), "h"(uint16_t{3}) : "memory")
+               ";" ::"r"(target),                                                                                    \
+               "l"(source), "r"(bytes), "r"(barrier), "h"(uint16_t{3})                                               \
+               : "memory")
   if (to_pair) {
     FUSEDOPS_LOAD_BYTES(".multicast::cluster", ", %4");
   } else {

@@ -27,6 +27,7 @@ struct Split {
   };
   static constexpr int kLeftBytes = S::kRows * kSplitDepth * 4, kPlaneBytes = S::kCols * 128;
   static constexpr int kStageBytes = kLeftBytes + 2 * kPlaneBytes, kBytesPerFill = kStageBytes + sizeof(Scales);
+  // Taking turns at the tensor cores keeps one team splitting while the other multiplies.
   static constexpr bool kTakeTurns = S::kTeams > 1;
   static constexpr int kSums = S::kCols / 2;
   static_assert(S::kBlocks == 1 && !S::kPingPong);
@@ -58,6 +59,17 @@ struct Split {
     }
   };
 
+  // Where a block of K lies in shared memory.
+  struct Block {
+    const uint8_t *left, *planes;
+    const float* scales;
+  };
+
+  static __device__ Block await_block(const Consumer<Split>& consumer, int index) {
+    const uint32_t right = consumer.right_stage(index);
+    return {consumer.await_stage(), consumer.shared.stages[right] + kLeftBytes, consumer.shared.scales[right].of_col};
+  }
+
   // A thread's share of a block of the left operand: x[r][2 * j + i] is row r * 8, slot 8 * j + 2 * (lane % 4) + i.
   struct Share {
     alignas(16) float x[2][16];
@@ -65,7 +77,8 @@ struct Split {
   };
 
   template <bool kColDense>
-  static __device__ __forceinline__ void load_share(Share& share, const Consumer<Split>& consumer, const uint8_t* stage) {
+  static __device__ __forceinline__ void load_share(Share& share, const Consumer<Split>& consumer,
+                                                    const uint8_t* stage) {
     const int row = consumer.warp_row() + consumer.lane / 4, quad = consumer.lane % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -84,10 +97,10 @@ struct Split {
 
   // Starts partial = share @ right, in the scaled units of both.
   // Returns the smallest magnitude among the high parts.
-  static __device__ __forceinline__ float start_products(float (&partial)[kSums], const Share& share, const uint8_t* stage,
-                                                        Consumer<Split>& consumer, bool turns) {
-    const auto product = [&](const uint32_t(&left)[4], int plane, int step, bool add) {
-      const uint64_t right = describe(shared_address(stage) + kLeftBytes) + plane * kPlaneBytes / 16;
+  static __device__ __forceinline__ float start_products(float (&partial)[kSums], const Share& share,
+                                                         const Block& block, Consumer<Split>& consumer, bool turns) {
+    const auto product = [&](const uint32_t (&left)[4], int plane, int step, bool add) {
+      const uint64_t right = describe(shared_address(block.planes)) + plane * kPlaneBytes / 16;
       Wgmma<S::kCols>::template from_registers<Input::kFloat16>(partial, left, right + step * kDepthStep<false>, add);
     };
     uint32_t high[4][4], low[4][4], shrunk[4][4];
@@ -121,8 +134,8 @@ struct Split {
   }
 
   static __device__ __forceinline__ void add_partial(float (&sums)[kSums], float (&partial)[kSums], const Share& share,
-                                                     const Consumer<Split>& consumer) {
-    const float* scales = consumer.shared.scales[consumer.stage].of_col + consumer.lane % 4 * 2;
+                                                     const Block& block) {
+    const float* scales = block.scales + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       const float2 of_cols = *reinterpret_cast<const float2*>(scales + i / 4 * 8);
@@ -133,10 +146,10 @@ struct Split {
 
   // Adds the current stage's product, or returns false, the whole team alike, if splitting would lose accuracy.
   template <bool kColDense>
-  static __device__ __forceinline__ bool try_split(Consumer<Split>& consumer, float (&sums)[kSums], bool turns) {
-    const uint8_t* stage = consumer.await_stage();
+  static __device__ __forceinline__ bool try_split(Consumer<Split>& consumer, int index, float (&sums)[kSums]) {
+    const Block block = await_block(consumer, index);
     Share share;
-    load_share<kColDense>(share, consumer, stage);
+    load_share<kColDense>(share, consumer, block.left);
     Magnitudes magnitudes[2];
 #pragma unroll
     for (int i = 0; i < 32; ++i) magnitudes[i % 2].include_in_largest(share.x[i % 2][i / 2]);
@@ -147,7 +160,7 @@ struct Split {
     }
     // The products start at once, and the team makes sure that they were sound while they run.
     float partial[kSums];
-    const float least_high = start_products(partial, share, stage, consumer, turns);
+    const float least_high = start_products(partial, share, block, consumer, kTakeTurns);
     // Every instruction here is time taken from the tensor cores. Without zeros, the high parts tell enough.
     bool wide = false;
     if (__any_sync(kWholeWarp, !(least_high > power_of_two(kScaledTop - kLeftSpread)) ||
@@ -157,7 +170,7 @@ struct Split {
       for (int i = 0; i < 32; ++i) magnitudes[i % 2].include_in_smallest(share.x[i % 2][i / 2]);
       wide = magnitudes[0].any_below(share.top[0] - kLeftSpread) | magnitudes[1].any_below(share.top[1] - kLeftSpread);
     }
-    const float* scales = consumer.shared.scales[consumer.stage].of_col;
+    const float* scales = block.scales;
     const float some_scale = scales[(consumer.warp * 32 + consumer.lane) % S::kCols];
     bool lossy = some_scale == 0.0f | magnitudes[0].any_extreme() | magnitudes[1].any_extreme();
     const float factor[2] = {scales[0] * power_of_two(share.top[0] - kScaledTop),
@@ -172,7 +185,7 @@ struct Split {
       return true;
     }
     if (!any_in_team(consumer.team(), lossy | wide)) {
-      add_partial(sums, partial, share, consumer);
+      add_partial(sums, partial, share, block);
       return true;
     }
 #pragma unroll
@@ -181,7 +194,7 @@ struct Split {
     // One round for the large values, and one for the small.
 #pragma unroll 1
     for (int small = 0; small < 2; ++small) {
-      load_share<kColDense>(share, consumer, stage);
+      load_share<kColDense>(share, consumer, block.left);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float border = power_of_two(share.top[r] - kLeftSpread);
@@ -189,19 +202,18 @@ struct Split {
         for (float& x : share.x[r]) x = (fabsf(x) < border) == small ? x : 0.0f;
         if (small) share.top[r] -= kLeftSpread + 1;
       }
-      start_products(partial, share, stage, consumer, false);
+      start_products(partial, share, block, consumer, false);
       await_products<0>();
       pin(partial);
-      add_partial(sums, partial, share, consumer);
+      add_partial(sums, partial, share, block);
     }
     return true;
   }
 
-  static __device__ __forceinline__ void add_float64_product(Consumer<Split>& consumer, bool col_dense,
+  static __device__ __forceinline__ void add_float64_product(Consumer<Split>& consumer, int index, bool col_dense,
                                                              double (&sums)[kSums]) {
     const int row = consumer.warp_row() + consumer.lane / 4, col = consumer.lane / 4;
-    const uint8_t* stage = consumer.await_stage();
-    const float* scales = consumer.shared.scales[consumer.stage].of_col;
+    const auto [stage, planes, scales] = await_block(consumer, index);
 #pragma unroll 1
     for (int first_slot = 0; first_slot < kSplitDepth; first_slot += 8) {
       const int slot = first_slot + consumer.lane % 4 * 2;
@@ -215,14 +227,15 @@ struct Split {
       }
 #pragma unroll
       for (int j = 0; j < S::kCols / 8; ++j) {
-        const uint8_t* word = stage + kLeftBytes + j * 8 * 128 + swizzled(col, slot * 2);
+        const uint8_t* word = planes + j * 8 * 128 + swizzled(col, slot * 2);
         const uint32_t high = *reinterpret_cast<const uint32_t*>(word);
         const uint32_t low = *reinterpret_cast<const uint32_t*>(word + kPlaneBytes);
         const float scale = scales[j * 8 + col];
         const float2 highs = unpack_float16(high), lows = unpack_float16(low);
-        const double right[2] = {
-            scale == 0.0f ? __uint_as_float(__byte_perm(low, high, 0x5410)) : fmaf(lows.x, 1 / kLowGain, highs.x) * scale,
-            scale == 0.0f ? __uint_as_float(__byte_perm(low, high, 0x7632)) : fmaf(lows.y, 1 / kLowGain, highs.y) * scale};
+        const double right[2] = {scale == 0.0f ? __uint_as_float(__byte_perm(low, high, 0x5410))
+                                               : fmaf(lows.x, 1 / kLowGain, highs.x) * scale,
+                                 scale == 0.0f ? __uint_as_float(__byte_perm(low, high, 0x7632))
+                                               : fmaf(lows.y, 1 / kLowGain, highs.y) * scale};
         mma_float64(&sums[4 * j], left, right);
       }
     }
@@ -230,34 +243,41 @@ struct Split {
 
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job&, Consumer<Split>& consumer,
                                                   int blocks, typename S::Sums& all_sums) {
-    float(&sums)[kSums] = all_sums[0];
+    float (&sums)[kSums] = all_sums[0];
+    int index = 0;
     const auto finish_block = [&] {
       __syncwarp();
       consumer.release(consumer.stage);
       consumer.advance();
-      --blocks;
+      ++index;
     };
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = 0.0f;
-    // One lossy block may be chance. After a second, the rest of the tile stays in float64.
-    bool seen_lossy = false;
+    // One lossy block may be chance. After a second, or a sum near the ends of float32, the tile stays in float64.
 #pragma unroll 1
-    while (true) {
+    for (bool stay = false;; stay = true) {
       if (operands.left.col_dense) {
-        while (blocks > 0 && try_split<true>(consumer, sums, kTakeTurns)) finish_block();
+        while (index < blocks && try_split<true>(consumer, index, sums)) finish_block();
       } else {
-        while (blocks > 0 && try_split<false>(consumer, sums, kTakeTurns)) finish_block();
+        while (index < blocks && try_split<false>(consumer, index, sums)) finish_block();
       }
-      if (blocks == 0) return;
+      if (index == blocks) return;
       double exact[kSums];
 #pragma unroll
       for (int i = 0; i < kSums; ++i) exact[i] = sums[i];
-      do {
-        add_float64_product(consumer, operands.left.col_dense, exact);
+      while (true) {
+        add_float64_product(consumer, index, operands.left.col_dense, exact);
         finish_block();
-        if (seen_lossy && blocks > 0 && kTakeTurns) consumer.await_turn(), consumer.pass_turn();
-      } while (seen_lossy && blocks > 0);
-      seen_lossy = true;
+        if (index == blocks) break;
+        if (!stay) {
+          bool near_ends = false;
+#pragma unroll
+          for (const double sum : exact) near_ends |= fabs(sum) > 0x1p110 | (sum != 0 & fabs(sum) < 0x1p-120);
+          stay = any_in_team(consumer.team(), near_ends);
+          if (!stay) break;
+        }
+        if (kTakeTurns) consumer.await_turn(), consumer.pass_turn();  // the other team may still be splitting
+      }
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[i] = exact[i];
     }
@@ -267,8 +287,8 @@ struct Split {
 template <typename S>
 Status launch_split(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Split<S>> params;
-  params.operands.prefetch_blocks = knob(1, 1);
-  params.operands.left_read_once = knob(4, is_read_once(job, S::kCols));
+  params.operands.prefetch_blocks = 1;  // more would hold up the presplit pass
+  params.operands.left_read_once = is_read_once(job, S::kCols);
   FUSEDOPS_TRY(presplit(launch, job, S::kCols, params.operands.right));
   FUSEDOPS_TRY(encode_operand(params.operands.left, job.left, job, S::kRows, kSplitDepth, 1));
   return launch_gemm(launch, job, plan, kSplitDepth, params);

@@ -56,7 +56,8 @@ Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job,
   copy.slabs = (copy.col_dense ? extent : block_depth) / copy.slab_width;
   copy.slab_rows = copy.col_dense ? block_depth : extent;
   const Matrix matrix = copy.col_dense ? transposed(operand) : static_cast<Matrix>(operand);
-  const int64_t outer = copy.col_dense ? job.depth : operand.extent, inner = copy.col_dense ? operand.extent : job.depth;
+  const int64_t outer = copy.col_dense ? job.depth : operand.extent,
+                inner = copy.col_dense ? operand.extent : job.depth;
   return encode_map(copy.map, matrix, operand.count, outer, inner, copy.slab_rows / parts, 128, job.tf32);
 }
 

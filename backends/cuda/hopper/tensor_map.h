@@ -26,6 +26,7 @@ Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t
 bool is_read_once(const Job& job, int tile_cols);
 
 // For tiles of `extent` by `block_depth`, of which each of `parts` thread blocks loads its share of every slab's rows.
-Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, int extent, int block_depth, int parts);
+Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, int extent, int block_depth,
+                      int parts);
 
 }  // namespace fusedops::hopper

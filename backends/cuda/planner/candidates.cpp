@@ -7,9 +7,9 @@
 namespace fusedops {
 namespace {
 
-constexpr double kMaxUnits = INT32_MAX;            // the scheduler's counters
+constexpr double kMaxUnits = INT32_MAX;             // the scheduler's counters
 constexpr int64_t kMaxTmaExtent = INT32_MAX - 512;  // TMA coordinates, with room for a last tile
-constexpr int kMaxSplit = 8;                       // the largest portable cluster
+constexpr int kMaxSplit = 8;                        // the largest portable cluster
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32;
@@ -57,14 +57,14 @@ std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card&
 
 bool may_stream(const Mapping& whole, const Card& card) {
   const double wave = card.multiprocessors * residents(whole.spec), last_wave = std::fmod(whole.tiles, wave);
-  return is_hopper(whole.spec) && !whole.spec.pingpong && !whole.signature.grouped() && whole.blocks >= kMaxStreamParts &&
-         last_wave > 0 && last_wave < 0.95 * wave && whole.blocks * wave < kMaxUnits;
+  return is_hopper(whole.spec) && !whole.spec.pingpong && !whole.signature.grouped() &&
+         whole.blocks >= kMaxStreamParts && last_wave > 0 && last_wave < 0.95 * wave && whole.blocks * wave < kMaxUnits;
 }
 
 // Tiles that run together should form a square, so that they share as much as they can in L2.
 int default_swizzle(const Mapping& m, const Card& card) {
   const double width = std::sqrt(double(card.multiprocessors) * m.spec.rows / m.spec.cols);
-  if (m.col_tiles <= width) return 1;
+  if (m.col_tiles <= width || m.tiles <= card.multiprocessors) return 1;
   return 2048 / (m.spec.rows * m.plan.multicast);
 }
 
@@ -93,7 +93,8 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
         const Plan whole{kernel, swap, multicast, 1, 1, 1, 0};
         const Mapping mapping{signature, whole};
         if (!is_hopper(spec) && is_col_dense(mapping.out)) continue;  // the portable kernel writes dense rows
-        if (multicast > 1 && (!is_hopper(spec) || spec.teams == 1 || signature.grouped() || mapping.rows <= spec.rows)) {
+        if (multicast > 1 &&
+            (!is_hopper(spec) || spec.teams == 1 || signature.grouped() || mapping.rows <= spec.rows)) {
           continue;
         }
         for (const auto& [split, slices] : cuts_of_depth(mapping, card)) {

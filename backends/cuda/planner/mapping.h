@@ -35,9 +35,10 @@ struct Mapping {
   double out_bytes = batch * rows * cols * signature.output_bytes();
 
   // Groups are taken to be of equal size, give or take.
-  double row_tiles = signature.grouped() ? std::min(rows, std::max(std::ceil(rows / spec.rows + signature.batch / 2.0),
-                                                                   double(signature.batch)))
-                                         : std::ceil(rows / (spec.rows * plan.multicast)) * plan.multicast;
+  double row_tiles =
+      signature.grouped()
+          ? std::min(rows, std::max(std::ceil(rows / spec.rows + signature.batch / 2.0), double(signature.batch)))
+          : std::ceil(rows / (spec.rows * plan.multicast)) * plan.multicast;
   double col_tiles = std::ceil(cols / (signature.gated() ? spec.cols / 2 : spec.cols));
   double tiles = batch * row_tiles * col_tiles;
   int block_bytes = signature.kind == Kind::kInt8 ? 2 * integer_stage_depth(spec.depth / 2, 8) : spec.depth;

@@ -34,8 +34,8 @@ std::string to_text(const Signature& s) {
 }
 
 std::string to_text(const Plan& plan) {
-  return format("%s swap=%d multicast=%d split=%d slices=%d stream=%d swizzle=%d", kKernels[plan.kernel].name, plan.swap,
-                plan.multicast, plan.split, plan.slices, plan.stream, plan.swizzle);
+  return format("%s swap=%d multicast=%d split=%d slices=%d stream=%d swizzle=%d", kKernels[plan.kernel].name,
+                plan.swap, plan.multicast, plan.split, plan.slices, plan.stream, plan.swizzle);
 }
 
 std::optional<Signature> parse_signature(const std::string& text) {

@@ -40,7 +40,8 @@ class Block {
   __device__ void run() {
     // A thread finishes the same four columns of several rows. Their terms can load while the products run.
     const int threads_per_row = job_.right.up ? kCols / 8 : kCols / 4;
-    const int col = (threadIdx.x & threads_per_row - 1) * 4, first_row = (job_.right.up ? 2 * threadIdx.x : threadIdx.x) / (kCols / 4) * kPatchRows;
+    const int col = (threadIdx.x & threads_per_row - 1) * 4,
+              first_row = (job_.right.up ? 2 * threadIdx.x : threadIdx.x) / (kCols / 4) * kPatchRows;
     Quads<kPatchRows> quads{{tile_.out_batch, tile_.row + first_row, tile_.col + col}};
     quads.cols = min(job_.right.extent - quads.col, int64_t{4});
     if (first_row < kRows) quads.load_terms(job_, tile_.right_batch);
@@ -69,7 +70,8 @@ class Block {
   __device__ void prefetch(const Operand& operand, int batch, int64_t start) const {
     constexpr int kRun = 64 / sizeof(T), kRunsAcross = ceil_div(kExtent, kRun), kRuns = 4 * kThreads;
     const bool col_dense = is_col_dense(operand.layout);
-    const int64_t first = int64_t{tile_.first_block} * kDepth, end = min(job_.depth, first + int64_t{tile_.blocks} * kDepth);
+    const int64_t first = int64_t{tile_.first_block} * kDepth,
+                  end = min(job_.depth, first + int64_t{tile_.blocks} * kDepth);
 #pragma unroll 1
     for (int run = threadIdx.x; run < kRuns; run += kThreads) {
       const int64_t row = start + (col_dense ? run % kRunsAcross * kRun : run % kExtent);

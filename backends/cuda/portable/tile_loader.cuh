@@ -17,7 +17,7 @@ class TileLoader {
   static constexpr int kPerThread = kExtent * kDepth / kThreads;
 
  public:
-  static constexpr int kElements = kExtent * kRowPitch > kDepth * kColPitch ? kExtent * kRowPitch : kDepth * kColPitch;
+  static constexpr int kElements = kExtent * kRowPitch > kDepth* kColPitch ? kExtent * kRowPitch : kDepth * kColPitch;
 
   __device__ TileLoader(const Operand& operand, int batch, int64_t start, int64_t end, int64_t depth)
       : operand_(operand), depth_(depth) {
