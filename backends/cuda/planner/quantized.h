@@ -10,33 +10,38 @@ inline bool swaps_quantized(const KernelSpec& spec) {
   return spec.family == Family::kHopperInteger || is_swapped_fp8(spec.cols);
 }
 
-// The modelled device time of a call with a cold cache, in microseconds.
+// The modelled device time of a call with a cold cache, in microseconds. The constants are fitted to an H100.
 inline double quantized_time(const Mapping& m, const Card& card) {
   const Signature& s = m.signature;
   const KernelSpec& spec = m.spec;
+  const Plan& plan = m.plan;
   const bool is_fp8 = s.kind == Kind::kFp8;
   const double weight_bytes = s.kind == Kind::kInt4 ? 0.53 : 1.02, a_bytes = is_fp8 ? 1 : 2;
+  const double area = spec.rows * spec.cols;
+
   // Larger clusters leave multiprocessors unused, since each must fit in one group of them.
-  const double multiprocessors = card.multiprocessors * (m.plan.split > 2 ? 0.88 : 1.0);
-  const double units = m.tiles * m.parts, depth = std::ceil(m.blocks / m.parts) * s.k / m.blocks;
-  const double per_multiprocessor = std::ceil(units / multiprocessors),
-               waves = std::ceil(per_multiprocessor / residents(spec));
+  const double whole_turns = std::ceil(m.tiles * plan.split / (card.multiprocessors * (plan.split > 2 ? 0.88 : 1.0)));
+  const double turns = plan.stream ? std::max(m.tiles / card.multiprocessors, 1.0 / kMaxStreamParts) : whole_turns;
+  const double depth = std::ceil(m.blocks / plan.split) * s.k / m.blocks;
 
-  // Microseconds for each unit of a tile's depth.
-  const double math = spec.rows * spec.cols / (is_fp8 ? 4.9e6 : 2.9e6);
-  const double decoding = is_fp8 ? 0 : spec.rows / 4.2e4 * (spec.teams == 1 && per_multiprocessor == 1 ? 1.3 : 1);
-  const double left = std::min<double>(spec.rows, m.rows),
-               right = std::min<double>(spec.cols, m.cols) / m.plan.multicast;
-  const double loading =
-      (m.plan.swap ? left * weight_bytes + right * a_bytes : left * a_bytes + right * weight_bytes) / 6e4;
-  const double finish = 0.5 + spec.rows * spec.cols / (m.plan.swap ? 1e4 : 2e4);
-  const double busy = per_multiprocessor * depth * std::max({math, decoding, loading}) + waves * finish;
+  // For each unit of a tile's depth. Decoding does not hide behind the products, least of all in a lone team.
+  const bool is_lone = spec.teams == 1 && whole_turns == 1 && !plan.stream;
+  const double decoding = spec.rows / (s.kind == Kind::kInt4 ? 1.05e5 : 7.7e4) * (is_lone ? 1.75 : 1);
+  const double computing = is_fp8 ? area / 6.1e6 : area / 4.2e6 + decoding;
+  const double left = std::min<double>(spec.rows, m.rows) * (plan.swap ? weight_bytes : a_bytes);
+  const double right = std::min<double>(spec.cols, m.cols) * (plan.swap ? a_bytes : weight_bytes);
+  const double loading = (left + right / plan.multicast) / 6.3e4;
 
-  const double memory = (double(s.k) * (s.n * weight_bytes + s.m * a_bytes) + m.out_bytes) / 2.9e6;
-  const double quantizing = is_fp8 ? 2 + 3.0 * s.m * s.k / 2.7e6 : 0;
-  const double joining = m.plan.split > 1 ? 0.5 + 0.1 * m.plan.split + spec.rows * spec.cols / 6e3 : 0;
-  return 2 + std::pow(std::pow(busy, 4) + std::pow(memory, 4), 0.25) + quantizing + joining +
-         0.1 * (m.plan.multicast - 1) + m.plan.stream;
+  const double finishing = 0.8 + area / (plan.swap ? 6.2e3 : 1.9e4) / plan.split;
+  const double busy =
+      turns * depth * std::max(computing, loading) + std::ceil(whole_turns / residents(spec)) * finishing;
+  const double memory = (s.k * (s.n * weight_bytes + s.m * a_bytes) + m.out_bytes) / 2.6e6;
+  double time = 1.6 + std::pow(std::pow(busy, 4) + std::pow(memory, 4), 0.25);
+  if (is_fp8) time += 1.7 + 3.0 * s.m * s.k / 2.7e6;
+  if (plan.split > 1) time += 0.23 + 0.13 * plan.split + area / 9e3;
+  if (plan.stream) time += 1.4 + area / 4.1e3;
+  // Sharing loads spares L2 and power, which only a long run gains from.
+  return plan.multicast > 1 ? 0.995 * time + 0.7 : time;
 }
 
 }  // namespace fusedops

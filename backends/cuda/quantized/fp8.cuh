@@ -162,7 +162,7 @@ struct Fp8 {
     operands.weight_scales = reinterpret_cast<const float*>(weight.scales);
     operands.strips = sizes.strips;
     operands.steps = sizes.depth / 32;
-    operands.prefetch_blocks = knob(7, 2);
+    operands.prefetch_blocks = S::kTeams == 1 ? 5 : 2;
     operands.short_groups = weight.group_size && weight.group_size < kFp8Depth;
     const auto encode = [&](CUtensorMap& map, const Operand& side, int box_rows) {
       void* codes = &side == &a ? operands.a.codes : const_cast<uint8_t*>(weight.codes);

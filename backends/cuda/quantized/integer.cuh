@@ -11,7 +11,7 @@
 namespace fusedops::hopper {
 
 // A stage holds a's tile, then the codes of each strip of 64 rows. It is kInt4Depth deep, or as many bytes of int8.
-template <typename S, int kInt4Depth, int kBatchSteps = 4, int kPending = 1, bool kTurns = false>
+template <typename S, int kInt4Depth>
 struct Integer {
   using Shape = S;
   static constexpr int depth_for(int bits) { return integer_stage_depth(kInt4Depth, bits); }
@@ -19,7 +19,7 @@ struct Integer {
   static constexpr int kSlabBytes = S::kCols * 128, kRightBytes = kInt4Depth / 64 * kSlabBytes;
   static constexpr int kStageBytes = kRightBytes + kStrips * kStripBytes;
   static constexpr int kBytesPerFill = kPromisedBytes;
-  static_assert(!S::kPingPong);
+  static_assert(S::kBlocks == 1 && !S::kPingPong);
 
   struct alignas(16) Scales {
     uint2 of[kStrips][kInt4Depth / 32][32];
@@ -29,7 +29,8 @@ struct Integer {
     const uint8_t *codes, *scales;
     int64_t strip_code_bytes, strip_scale_bytes;
     int bits, block_depth, group_shift;  // depth >> group_shift is the group that a depth lies in
-    int block_a_bytes, block_code_bytes, block_scale_bytes, prefetch_blocks, skip;
+    int block_a_bytes, block_code_bytes, block_scale_bytes, prefetch_blocks;
+    bool read_once;
   };
 
   // Stale codes past the end of K decode to finite values, and meet zeros of a. Stale rows and columns are not stored.
@@ -61,9 +62,10 @@ struct Integer {
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) {
         if (i >= strips) break;
-        copy_bytes(to, to.stage + kRightBytes + i * kStripBytes, codes + i * operands.strip_code_bytes, code_bytes);
+        copy_bytes(to, to.stage + kRightBytes + i * kStripBytes, codes + i * operands.strip_code_bytes, code_bytes,
+                   operands.read_once);
         copy_bytes(to, to.scales + i * sizeof(Scales::of[0]), group + i * operands.strip_scale_bytes,
-                   operands.block_scale_bytes);
+                   operands.block_scale_bytes, operands.read_once);
       }
       if (to.prefetch_only) prefetch_map(operands.a);
 #pragma unroll
@@ -76,53 +78,46 @@ struct Integer {
     }
   };
 
-  // Decodes a batch of steps while the tensor cores work on the one before it.
-  template <typename T, int kBits>
+  // Decodes a batch of steps while the tensor cores work on the one before it. A step is 16 of K, and every run of
+  // kSharedSteps lies in one group.
+  template <typename T, int kBits, int kSharedSteps>
   static __device__ __forceinline__ void multiply_as(int group_shift, Consumer<Integer>& consumer, int blocks,
-                                                     typename S::Sums& sums) {
-    constexpr int kSteps = depth_for(kBits) / 16, kMostGroups = kSteps / 2,
-                  kBatch = std::min(kSteps / (kPending + 1), kBatchSteps);
+                                                     float (&sums)[S::kCols / 2]) {
     constexpr Input kInput = std::is_same_v<T, __half> ? Input::kFloat16 : Input::kBFloat16;
-    constexpr int kWordsPerStep = kBits / 4, kVectors = kSteps * kWordsPerStep / 4;
-    const int thread = threadIdx.x % 128, first_strip = consumer.team_row() / 64;
+    constexpr int kSteps = depth_for(kBits) / 16, kBatch = std::min(kSteps / 2, kSharedSteps > 2 ? 4 : 2);
+    constexpr int kWordsPerStep = kBits / 4;
+    const int thread = threadIdx.x % 128, strip = consumer.team();
     uint32_t previous = 0;
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       const uint8_t* stage = consumer.await_stage();
-      const uint4* codes = reinterpret_cast<const uint4*>(stage + kRightBytes + first_strip * kStripBytes) + thread;
-      const Scales& scales = consumer.shared.scales[consumer.stage];
+      const uint4* codes = reinterpret_cast<const uint4*>(stage + kRightBytes + strip * kStripBytes) + thread;
+      const auto& scales = consumer.shared.scales[consumer.stage].of[strip];
       const uint64_t right = describe(shared_address(stage));
-      alignas(16) uint32_t words[S::kBlocks][kVectors * 4];
-      uint2 groups[S::kBlocks][kMostGroups];
+      alignas(16) uint32_t words[kSteps * kWordsPerStep];
+      uint2 groups[kSteps / kSharedSteps];
 #pragma unroll
-      for (int i = 0; i < S::kBlocks; ++i) {
+      for (int i = 0; i < kSteps * kWordsPerStep / 4; ++i) reinterpret_cast<uint4*>(words)[i] = codes[i * 128];
 #pragma unroll
-        for (int j = 0; j < kVectors; ++j)
-          reinterpret_cast<uint4*>(words[i])[j] = codes[i * kStripBytes / 16 + j * 128];
+      for (int i = 0; i < kSteps / kSharedSteps; ++i)
+        groups[i] = scales[i * kSharedSteps * 16 >> group_shift][thread / 4];
 #pragma unroll
-        for (int j = 0; j < kMostGroups; ++j)
-          groups[i][j] = scales.of[first_strip + i][j * 32 >> group_shift][thread / 4];
-      }
-#pragma unroll
-      for (int batch = 0; batch < kSteps / kBatch * S::kBlocks; ++batch) {
-        const int i = batch % S::kBlocks, first = batch / S::kBlocks * kBatch;
+      for (int first = 0; first < kSteps; first += kBatch) {
         uint32_t fragments[kBatch][4];
 #pragma unroll
         for (int step = first; step < first + kBatch; ++step) {
-          Decoder<T, kBits>(groups[i][step / 2]).decode(fragments[step - first], &words[i][step * kWordsPerStep]);
+          Decoder<T, kBits>(groups[step / kSharedSteps]).decode(fragments[step - first], &words[step * kWordsPerStep]);
         }
-        if constexpr (kTurns) consumer.await_turn();
         begin_products();
 #pragma unroll
         for (int step = first; step < first + kBatch; ++step) {
           const uint64_t slab = right + step / 4 * kSlabBytes / 16;
-          Wgmma<S::kCols>::template from_registers<kInput>(sums[i], fragments[step - first],
+          Wgmma<S::kCols>::template from_registers<kInput>(sums, fragments[step - first],
                                                            slab + step % 4 * kDepthStep<false>, step > 0 || block > 0);
         }
         commit_products();
-        if constexpr (kTurns) consumer.pass_turn();
-        await_products<kPending>();
-        if (batch == kPending - 1 && block > 0) consumer.release(previous);
+        await_products<1>();
+        if (first == 0 && block > 0) consumer.release(previous);
       }
       previous = consumer.stage;
       consumer.advance();
@@ -134,17 +129,18 @@ struct Integer {
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job& job, Consumer<Integer>& consumer,
                                                   int blocks, typename S::Sums& sums) {
     __builtin_assume(blocks > 0);
+    const int shift = operands.group_shift;
     const auto run = [&](auto type) {
-      if (operands.bits == 4) return multiply_as<decltype(type), 4>(operands.group_shift, consumer, blocks, sums);
-      multiply_as<decltype(type), 8>(operands.group_shift, consumer, blocks, sums);
+      using T = decltype(type);
+      if (operands.bits == 8) return multiply_as<T, 8, 2>(shift, consumer, blocks, sums[0]);
+      // Narrow int4 tiles are bound by decoding, a tenth of which is the loading of scales for short groups.
+      if constexpr (S::kCols <= 64) {
+        if (shift >= 7) return multiply_as<T, 4, 8>(shift, consumer, blocks, sums[0]);
+      }
+      multiply_as<T, 4, 2>(shift, consumer, blocks, sums[0]);
     };
-    if (operands.skip & 2) {
-      for (int block = 0; block < blocks; ++block, consumer.advance())
-        consumer.await_stage(), consumer.release(consumer.stage);
-    } else
-      job.right.dtype == DType::kBFloat16 ? run(__nv_bfloat16{}) : run(__half{});
-#pragma unroll
-    for (int i = 0; i < S::kBlocks; ++i) pin(sums[i]);
+    job.right.dtype == DType::kBFloat16 ? run(__nv_bfloat16{}) : run(__half{});
+    pin(sums[0]);
   }
 
   // The job is swapped: a is its right operand.
@@ -161,8 +157,8 @@ struct Integer {
     operands.group_shift = weight.group_size ? __builtin_ctz(weight.group_size) : 31;
     operands.block_code_bytes = depth * 64 * operands.bits / 8;
     operands.block_scale_bytes = std::max(depth >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
-    operands.prefetch_blocks = knob(7, 2);
-    operands.skip = knob(5, 0);
+    operands.prefetch_blocks = S::kTeams == 1 ? 5 : 2;
+    operands.read_once = job.right.extent <= S::kCols;
     const int box_rows = right_box_rows<S>(job, plan);
     operands.block_a_bytes = box_rows * plan.multicast * depth * 2;
     FUSEDOPS_TRY(encode_map(operands.a, job.right, 1, job.right.extent, job.depth, box_rows, 128));
