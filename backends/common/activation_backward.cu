@@ -127,6 +127,7 @@ __device__ __forceinline__ void store_sums(const ColumnSums& target, int64_t ind
 
 template <typename T, int kWidth>
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void activation_backward_kernel(const Arguments arguments) {
+  follow_previous_kernel();
   __shared__ float exchange[2 * kWidth][kThreads];
   const Plan& plan = arguments.plan;
   uint32_t tile = block_index();
@@ -183,6 +184,7 @@ struct FinishArguments {
 };
 
 __global__ __launch_bounds__(kFinishThreads) void finish_sums_kernel(const FinishArguments arguments) {
+  follow_previous_kernel();
   __shared__ float exchange[1][kFinishThreads];
   const bool is_first = block_index() < arguments.first.blocks;
   const Partials partials = is_first ? arguments.first : arguments.second;

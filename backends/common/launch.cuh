@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "numeric.cuh"
+#include "early_start.cuh"
 
 namespace fusedops {
 
@@ -13,14 +13,19 @@ constexpr int64_t kMaxBlocksPerAxis = 1 << 21;
 // This block's place in the range. A folded range is rounded up, so the kernel must check it.
 __device__ __forceinline__ int64_t block_index() { return int64_t{blockIdx.y} * gridDim.x + blockIdx.x; }
 
+// On CUDA the kernel must begin with follow_previous_kernel().
 template <typename Arguments>
 Status launch_blocks(void (*kernel)(Arguments), int64_t blocks, int threads, const Arguments& arguments,
                      const Context& context) {
   const int64_t folds = ceil_div(blocks, kMaxBlocksPerAxis);
   const dim3 grid(static_cast<unsigned>(ceil_div(blocks, folds)), static_cast<unsigned>(folds));
-  kernel<<<grid, dim3(threads), 0, static_cast<cudaStream_t>(context.stream)>>>(arguments);
+#ifdef __NVCC__
+  return launch_early(reinterpret_cast<const void*>(kernel), context, {grid, threads}, &arguments);
+#else
+  kernel<<<grid, dim3(threads), 0, static_cast<cudaStream_t>(context.stream)> > >(arguments);
   const cudaError_t error = cudaGetLastError();
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+#endif
 }
 
 // The host's counterpart of with_element_type: returns what `body` makes of a value of the type.

@@ -1,9 +1,7 @@
-// What the runtime says about the cards.
+// The cards, and launching on them.
 #include "launch.h"
 
 namespace fusedops {
-
-int g_knobs[8] = {-1, -1, -1, -1, -1, -1, -1, -1};
 
 Status prepare_launch(const Context& context, Launch& launch) {
   if (context.device < 0 || context.device >= kMaxDevices) return "the device's index is out of range";
@@ -23,9 +21,37 @@ Status prepare_launch(const Context& context, Launch& launch) {
   return nullptr;
 }
 
-}  // namespace fusedops
+Status launch_early(const void* kernel, const Context& context, const Geometry& geometry, const void* params) {
+  if (context.device < 0 || context.device >= kMaxDevices) return "the device's index is out of range";
+  // Code for an older architecture, compiled by the driver for this one, has no wait in it and may not start early.
+  // The kernels that a card runs all come from one architecture, so any of them tells.
+  static std::atomic<int> architectures[kMaxDevices];
+  if (!architectures[context.device]) {
+    cudaFuncAttributes compiled;
+    FUSEDOPS_TRY(status_of(cudaFuncGetAttributes(&compiled, kernel)));
+    architectures[context.device] = compiled.ptxVersion;
+  }
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (architectures[context.device] >= 90) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (geometry.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(geometry.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{geometry.grid,
+                                  dim3(geometry.threads),
+                                  static_cast<size_t>(geometry.shared_bytes),
+                                  static_cast<cudaStream_t>(context.stream),
+                                  attributes,
+                                  count};
+  void* arguments[] = {const_cast<void*>(params)};
+  return status_of(cudaLaunchKernelExC(&config, kernel, arguments));
+}
 
-FUSEDOPS_EXPORT void fusedops_knob(int i, int value) { fusedops::g_knobs[i] = value; }
+}  // namespace fusedops
 
 int32_t fusedops_device_count() {
   int count = 0;

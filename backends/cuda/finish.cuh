@@ -7,23 +7,42 @@
 
 namespace fusedops {
 
-// Bias and slope for the columns index(i), with all the loads in flight together.
-template <int kCount, typename Index>
-__device__ __forceinline__ void load_many_terms(ColumnTerms (&terms)[kCount], const Epilogue& epilogue, int64_t batch,
-                                                Index index) {
-  const auto load = [&](const Vector& vector, float absent, float ColumnTerms::* term) {
+// Bias and slope for several columns. Loading does not wait for memory; only decoding does.
+template <int kCount>
+class TermBits {
+ public:
+  template <typename Index>
+  __device__ __forceinline__ void load(const Epilogue& epilogue, int64_t batch, Index column) {
+    load(bias_, epilogue.bias, batch, column);
+    load(slope_, epilogue.alpha, batch, column);
+  }
+
+  __device__ __forceinline__ void decode(const Epilogue& epilogue, ColumnTerms (&terms)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) terms[i].*term = absent;
-    if (!vector.data) return;
-    with_element_type(vector.dtype, [&](auto type) {
-      const auto* data = static_cast<const decltype(type)*>(vector.data) + batch * vector.batch_stride;
+    for (int i = 0; i < kCount; ++i) {
+      terms[i] = {decode(bias_[i], epilogue.bias, kNoBias), decode(slope_[i], epilogue.alpha, epilogue.slope)};
+    }
+  }
+
+ private:
+  template <typename Index>
+  static __device__ __forceinline__ void load(uint32_t (&bits)[kCount], const Vector& vector, int64_t batch,
+                                              Index column) {
+    const auto load_as = [&](auto element) {
+      const auto* data = static_cast<const decltype(element)*>(vector.data) + batch * vector.batch_stride;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) terms[i].*term = to_float(data[index(i) * vector.stride]);
-    });
-  };
-  load(epilogue.bias, kNoBias, &ColumnTerms::bias);
-  load(epilogue.alpha, epilogue.slope, &ColumnTerms::slope);
-}
+      for (int i = 0; i < kCount; ++i) bits[i] = data[column(i) * vector.stride];
+    };
+    if (vector.data) vector.dtype == DType::kFloat32 ? load_as(uint32_t{}) : load_as(uint16_t{});
+  }
+
+  static __device__ float decode(uint32_t bits, const Vector& vector, float absent) {
+    const float widened = __uint_as_float(bits << (vector.dtype == DType::kFloat32 ? 0 : 16));
+    return !vector.data ? absent : vector.dtype == DType::kFloat16 ? unpack_float16(bits).x : widened;
+  }
+
+  uint32_t bias_[kCount] = {}, slope_[kCount] = {};
+};
 
 // The output elements that a thread holds: kGroups groups of kRows runs of kRun neighbours in a row.
 template <int kGroups, int kGroupStep, int kRows, int kRowStep, int kRun>
@@ -74,6 +93,12 @@ struct Patch {
   }
 };
 
+template <int kCount>
+__device__ __forceinline__ void clear(float (&v)[kCount]) {
+#pragma unroll
+  for (float& value : v) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(value));  // so that callers branch, not select
+}
+
 // Whether a cheaper formula serves a result that is rounded to either half type.
 __device__ constexpr bool has_half_form(Activation activation) {
   return activation != Activation::kNone && activation != Activation::kPRelu && activation != Activation::kRelu;
@@ -98,10 +123,7 @@ __device__ __forceinline__ void finish_values(const Epilogue& epilogue, const Pa
       });
     });
   }
-  if (padding) {
-#pragma unroll
-    for (float& value : v) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(value));  // a branch, not selects
-  }
+  if (padding) clear(v);
   // A loop, so that the code of the stores stands once.
 #pragma unroll 1
   for (int preactivation = epilogue.preactivation != nullptr; preactivation >= 0; --preactivation) {
@@ -125,16 +147,18 @@ __device__ __forceinline__ void finish_values(const Epilogue& epilogue, const Pa
 // kRows rows of four neighbouring columns, which a thread finishes by itself.
 template <int kRows>
 struct Quads : Patch<1, 0, kRows, 1, 4> {
-  ColumnTerms terms[4];  // of its columns, or of its rows
+  TermBits<4> term_bits;  // of its columns, or of its rows
 
   __device__ void load_terms(const Job& job, int64_t terms_batch) {
     const int64_t first = job.terms_along_rows ? this->row : this->col;
     const int64_t last = (job.terms_along_rows ? job.left.extent : job.right.extent) - 1;
-    load_many_terms(terms, job.epilogue, terms_batch, [&](int i) { return min(first + i, last); });
+    term_bits.load(job.epilogue, terms_batch, [&](int i) { return min(first + i, last); });
   }
 
   template <typename Gate>
   __device__ __forceinline__ void finish(const Job& job, float (&v)[4 * kRows], bool padding, Gate gate) const {
+    ColumnTerms terms[4];
+    term_bits.decode(job.epilogue, terms);
     const auto for_each_term = [&](auto body) {
       if (job.terms_along_rows) {
 #pragma unroll

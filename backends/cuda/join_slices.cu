@@ -22,13 +22,12 @@ __global__ void __launch_bounds__(kThreads) join_slices_kernel(const __grid_cons
   const uint32_t rows = job.left.extent;
   const uint32_t col = clamped % params.quads_per_row * 4;
   Quads<1> quad{{line / rows, line % rows, col, 1, int(job.right.extent - col)}};
-  await_previous_kernel();
-  admit_next_kernel();
+  follow_previous_kernel();
   quad.load_terms(job, quad.batch);
   const float* first = static_cast<const float*>(params.partial.data) +
                        offset_of(params.partial, quad.batch * params.slices, quad.row, col);
   float v[4] = {};
-#pragma unroll 4
+#pragma unroll 8
   for (int slice = lane; slice < params.slices; slice += kLanesPerQuad) {
     // Rows are padded to whole quads.
     const float4 part = *reinterpret_cast<const float4*>(first + slice * params.partial.batch_stride);

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <utility>
 
+#include "../common/early_start.cuh"
 #include "job.h"
 #include "kernel_table.h"
 
@@ -15,9 +16,6 @@
 namespace fusedops {
 
 constexpr int kMaxDevices = 64;
-
-extern int g_knobs[8];
-inline int knob(int i, int otherwise) { return g_knobs[i] < 0 ? otherwise : g_knobs[i]; }
 
 struct Launch : Context {
   Card card;
@@ -36,42 +34,16 @@ inline Status status_of(cudaError_t error) {
   return cudaGetErrorString(error);
 }
 
-struct Geometry {
-  dim3 grid;
-  int threads, shared_bytes = 0, cluster = 1;
-};
-
-// kKernel takes one struct, and calls await_previous_kernel() before it touches global memory.
+// launch_early() for a kernel that may need more shared memory than the default.
 template <auto kKernel, typename Params>
 Status launch_kernel(const Launch& launch, const Geometry& geometry, const Params& params) {
-  // Code for an older architecture, compiled by the driver for this one, has no wait in it and may not start early.
-  static std::atomic<int> architectures[kMaxDevices];
-  int architecture = architectures[launch.device].load(std::memory_order_acquire);
-  if (!architecture) {
-    cudaFuncAttributes compiled;
-    FUSEDOPS_TRY(status_of(cudaFuncGetAttributes(&compiled, kKernel)));
+  static std::atomic<bool> is_allowed[kMaxDevices];
+  if (geometry.shared_bytes && !is_allowed[launch.device]) {
     FUSEDOPS_TRY(
         status_of(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, geometry.shared_bytes)));
-    architectures[launch.device].store(architecture = compiled.ptxVersion, std::memory_order_release);
+    is_allowed[launch.device] = true;
   }
-  cudaLaunchAttribute attributes[2];
-  unsigned count = 0;
-  if (architecture >= 90) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (geometry.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(geometry.cluster), 1, 1};
-  }
-  const cudaLaunchConfig_t config{geometry.grid,
-                                  dim3(geometry.threads),
-                                  static_cast<size_t>(geometry.shared_bytes),
-                                  static_cast<cudaStream_t>(launch.stream),
-                                  attributes,
-                                  count};
-  void* arguments[] = {const_cast<Params*>(&params)};
-  return status_of(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kKernel), arguments));
+  return launch_early(reinterpret_cast<const void*>(kKernel), launch, geometry, &params);
 }
 
 // Calls `body` with `kernel` as a compile-time index. Only the rows of kFamily are instantiated.

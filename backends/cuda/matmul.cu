@@ -71,6 +71,11 @@ Status describe_operands(const Launch& launch, const MatmulProblem& problem, con
   return nullptr;
 }
 
+bool is_heavy(const Epilogue& epilogue) {
+  const bool linear = epilogue.activation == Activation::kPRelu || epilogue.activation == Activation::kRelu;
+  return !linear || epilogue.c.data || epilogue.preactivation;
+}
+
 Signature signature_of(const Job& job) {
   const Kind kind = job.offsets ? (job.right.up ? Kind::kGroupedGated : Kind::kGrouped)
                                 : (job.right.up ? Kind::kGated : Kind::kPlain);
@@ -84,7 +89,8 @@ Signature signature_of(const Job& job) {
           job.left.layout,
           transposed(job.right.layout),
           job.out_layout,
-          kind};
+          kind,
+          is_heavy(job.epilogue)};
 }
 
 Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension) {

@@ -1,28 +1,13 @@
 // PTX that every supported card has, or that has a plain meaning where it does not.
 #pragma once
 
-#include "../common/numeric.cuh"
+#include "../common/early_start.cuh"
 
 namespace fusedops {
 
 constexpr uint32_t kWholeWarp = 0xffffffffu;
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Our kernels may start before the previous one in the stream has ended. Until this returns they must not read or
-// write global memory; prefetching into L2 is safe, since later writes land in L2 too.
-__device__ __forceinline__ void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Once every block has said so, the next kernel may start in that way.
-__device__ __forceinline__ void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
 
 __device__ __forceinline__ void prefetch_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));

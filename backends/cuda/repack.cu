@@ -47,8 +47,7 @@ __device__ void copy_vectors(const Copy& copy) {
 
 template <typename Element>
 __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ Params params) {
-  await_previous_kernel();
-  admit_next_kernel();
+  follow_previous_kernel();
   const Copy& copy = params.copies[blockIdx.y];
   if (copy.count * copy.outer * copy.pitch < INT32_MAX) {
     copy_vectors<Element, uint32_t>(copy);  // 32-bit division is several times cheaper

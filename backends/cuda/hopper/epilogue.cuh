@@ -7,6 +7,7 @@
 #include "../finish.cuh"
 #include "../launch.h"
 #include "pipeline.cuh"
+#include "unrolled.h"
 
 namespace fusedops::hopper {
 
@@ -17,38 +18,23 @@ struct Output {
   int unrolled;         // index into kUnrolled, or -1
 };
 
-// Branches cost a lone warp more than its arithmetic does, so the usual epilogues have straight-line code of their own.
-struct Unrolled {
-  Activation activation;
-  bool bulk, saves_preactivation;
-};
-inline constexpr Unrolled kUnrolled[] = {{Activation::kPRelu, true, false},
-                                         {Activation::kPRelu, false, false},
-                                         {Activation::kPRelu, true, true},
-                                         {Activation::kRelu, true, false},
-                                         {Activation::kSigmoid, true, false}};
-
-// How many of them a kernel has. Tiles that one team computes are too small to repay the build time of all.
-template <typename S>
-constexpr int kUnrolledCount = S::kBuffers == 0 || S::kCols < 64 ? 0
-                               : S::kTeams == 1                  ? 2
-                                                                 : std::size(kUnrolled);
-
 template <typename S>
 Status encode_output(Output& output, const Job& job, const Plan& plan) {
   const Epilogue& epilogue = job.epilogue;
   output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
   output.bulk = output.staged && job.out_layout == Layout::kRow;
-  output.unrolled = -1;
-  const bool plain =
-      output.staged && plan.split == 1 && !job.terms_along_rows && !job.right.up && !job.offsets && !epilogue.c.data;
-  for (int i = 0; plain && i < kUnrolledCount<S>; ++i) {
-    const Unrolled& form = kUnrolled[i];
-    if (form.activation == epilogue.activation && form.bulk == output.bulk &&
-        form.saves_preactivation == (epilogue.preactivation != nullptr)) {
-      output.unrolled = i;
-    }
-  }
+  const Unrolled wanted{epilogue.activation,
+                        is_col_dense(job.out_layout) ? Store::kTransposed
+                        : output.bulk                ? Store::kBulk
+                                                     : Store::kCopied,
+                        epilogue.preactivation != nullptr, job.right.up != nullptr};
+  // Terms of an unrolled epilogue run along the output's dense axis. Of groups it knows only how to end them.
+  const bool terms_fit = wanted.store == Store::kTransposed
+                             ? job.terms_along_rows || !(epilogue.bias.data || epilogue.alpha.data)
+                             : !job.terms_along_rows;
+  const bool usual =
+      plan.split == 1 && !epilogue.c.data && terms_fit && (!job.offsets || wanted == kUnrolled[kBulkForm]);
+  output.unrolled = usual ? find_unrolled(wanted, S::kCols, S::kTeams, S::kBuffers, size_of(epilogue.out.dtype)) : -1;
   if (!output.bulk) return nullptr;
   const int row_bytes = output.unrolled >= 0 ? 128 : 32 * size_of(epilogue.out.dtype);
   Matrix matrix = epilogue.out;
@@ -64,7 +50,6 @@ class WarpEpilogue {
   using Sums = typename S::Sums;
   static constexpr int kWidth = S::kCols < 32 ? S::kCols : 32;  // of a step of the general epilogue
   static constexpr int kCount = kWidth / 2, kStepsPerBlock = S::kCols / kWidth, kSteps = S::kBlocks * kStepsPerBlock;
-  using LanePatch = Patch<kWidth / 8, 8, 2, 8, 2>;
 
  public:
   __device__ WarpEpilogue(const Job& job, const Output& output, const Consumer<Mainloop>& consumer, int split, int rank)
@@ -87,9 +72,11 @@ class WarpEpilogue {
   __device__ void run(const Sums& sums, const Window& tile, bool padding, const ColumnTerms* terms) {
     const Window own = tile.moved(consumer_.warp_row(), 0);
     if (own.rows <= 0) return;
-    if (kUnrolledCount<S> > 0 && output_.unrolled >= 0) {
+    int form = output_.unrolled;
+    if (form == kBulkForm && job_.offsets && (own.rows < S::kBlocks * 64 - 48 || padding)) form = kCopiedForm;
+    if (form >= 0) {
       return with_element_type(job_.epilogue.out.dtype,
-                               [&](auto type) { run_unrolled<decltype(type), 0>(sums, own, terms); });
+                               [&](auto type) { run_unrolled<decltype(type), 0>(form, sums, own, padding, terms); });
     }
     // The blocks of a cluster deal the steps out among them.
     const int first = split() > 1 ? (rank_ + consumer_.warp * kSteps * (split() - 1)) % split() : 0;
@@ -99,15 +86,14 @@ class WarpEpilogue {
       const int row = step / kStepsPerBlock * 64, col = step % kStepsPerBlock * kWidth;
       const Window at = own.moved(row, col);
       if (at.rows <= 0 || at.cols <= 0) continue;
-      const Window corner = at.moved(consumer_.lane / 4, consumer_.lane % 4 * 2);
-      const LanePatch patch{corner.batch, corner.row, corner.col, corner.rows, corner.cols};
+      const auto patch = lane_patch<kWidth>(at);
       float v[kCount];
       fetch(v, sums, step);
       const auto for_each_term = [&](auto body) {
         if (!job_.terms_along_rows) return for_each_column_term<kCount>(terms + col, body);
         const ColumnTerms* of_row = terms + consumer_.warp_row() + row + consumer_.lane / 4;
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) body(i, of_row[LanePatch::row_of(i)]);
+        for (int i = 0; i < kCount; ++i) body(i, of_row[patch.row_of(i)]);
       };
       const auto gate = [&](float (&values)[kCount]) {
         if constexpr (can_gate(S::kCols)) {
@@ -149,26 +135,69 @@ class WarpEpilogue {
     }
   }
 
-  template <typename T, int kForm>
-  __device__ __forceinline__ void run_unrolled(const Sums& sums, const Window& own, const ColumnTerms* terms) {
-    if constexpr (kForm < kUnrolledCount<S>) {
-      if (output_.unrolled != kForm) return run_unrolled<T, kForm + 1>(sums, own, terms);
-      constexpr Unrolled kOwn = kUnrolled[kForm];
-      constexpr int kValues = 64 / sizeof(T), kPerBlock = S::kCols / 2 / kValues;
-#pragma unroll
-      for (int step = 0; step < S::kBlocks * kPerBlock; ++step) {
-        const int block = step / kPerBlock, col = step % kPerBlock * 2 * kValues;
-        const Window at = own.moved(block * 64, col);
-        float v[kValues];
-        for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
-          v[i] = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], column);
-        });
-        if (kOwn.saves_preactivation) store_staged<T>(v, at, true, kOwn.bulk);
-        for_each_column_term<kValues>(
-            terms + col, [&](int i, ColumnTerms column) { v[i] = activate<kOwn.activation, T>(v[i], column.slope); });
-        store_staged<T>(v, at, false, kOwn.bulk);
+  template <typename T, int kIndex>
+  __device__ __forceinline__ void run_unrolled(int form, const Sums& sums, const Window& own, bool padding,
+                                               const ColumnTerms* terms) {
+    if constexpr (kIndex < kUnrolledCount) {
+      constexpr Unrolled kForm = kUnrolled[kIndex];
+      if constexpr (has_unrolled(kForm, S::kCols, S::kTeams, S::kBuffers, sizeof(T))) {
+        if (form == kIndex) {
+          if constexpr (kForm.store == Store::kTransposed) {
+            return run_transposed<T, kForm.activation>(sums, own, terms);
+          } else {
+            return run_staged<T, kIndex>(sums, own, padding, terms);
+          }
+        }
       }
+      run_unrolled<T, kIndex + 1>(form, sums, own, padding, terms);
     }
+  }
+
+  template <typename T, int kIndex>
+  __device__ __forceinline__ void run_staged(const Sums& sums, const Window& own, bool padding,
+                                             const ColumnTerms* terms) {
+    constexpr Unrolled kForm = kUnrolled[kIndex];
+    constexpr bool kBulk = kForm.store == Store::kBulk, kGated = kForm.gated;
+    constexpr Activation kActivation = kForm.activation;
+    constexpr int kValues = 64 / sizeof(T), kPerBlock = S::kCols / (kForm.gated ? 4 : 2) / kValues;
+#pragma unroll
+    for (int step = 0; step < S::kBlocks * kPerBlock; ++step) {
+      const int block = step / kPerBlock, col = step % kPerBlock * 2 * kValues;
+      const Window at = own.moved(block * 64, col);
+      float v[kValues];
+      for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
+        v[i] = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], column);
+      });
+      if (kForm.saves_preactivation) store_staged<T>(v, at, true, kBulk);
+      for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
+        v[i] = activate<kActivation, T>(v[i], column.slope);
+        if constexpr (kGated) v[i] *= sums[block][S::kCols / 4 + col / 2 + i];
+      });
+      if (!kBulk && padding) clear(v);
+      store_staged<T>(v, at, false, kBulk);
+    }
+  }
+
+  template <typename T, Activation kActivation>
+  __device__ __forceinline__ void run_transposed(const Sums& sums, const Window& own, const ColumnTerms* terms) {
+    const Epilogue& epilogue = job_.epilogue;
+    const Matrix out{epilogue.out.data, epilogue.out.batch_stride, 1, epilogue.out.col_stride};
+#pragma unroll
+    for (int block = 0; block < S::kBlocks; ++block) {
+      const auto patch = lane_patch<S::kCols>(own.moved(block * 64, 0));
+      const ColumnTerms* first = terms + consumer_.warp_row() + block * 64 + consumer_.lane / 4;
+      const ColumnTerms of_row[2] = {first[0], first[8]};
+      patch.walk(out, static_cast<T*>(out.data), [&](int i, T* target, bool exists) {
+        const ColumnTerms row = of_row[i / 2 % 2];
+        store_if(exists, target, activate<kActivation, T>(scale_and_bias(epilogue, sums[block][i], row), row.slope));
+      });
+    }
+  }
+
+  template <int kCols>
+  __device__ Patch<kCols / 8, 8, 2, 8, 2> lane_patch(const Window& step) const {
+    const Window corner = step.moved(consumer_.lane / 4, consumer_.lane % 4 * 2);
+    return {corner.batch, corner.row, corner.col, corner.rows, corner.cols};
   }
 
   __device__ float4* shared_sums(int step) const {

@@ -92,7 +92,9 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
     const int first = job.terms_along_rows ? tile.row : tile.col;
     const int last = (job.terms_along_rows ? job.left.extent : job.right.extent) - 1;
     if (first != loaded_first || tile.right_batch != loaded_batch) {
-      load_many_terms(terms, job.epilogue, tile.right_batch, [&](int i) { return min(first + i * 32 + lane, last); });
+      TermBits<kPerLane> bits;
+      bits.load(job.epilogue, tile.right_batch, [&](int i) { return min(first + i * 32 + lane, last); });
+      bits.decode(job.epilogue, terms);
       loaded_first = first, loaded_batch = tile.right_batch;
     }
     const int slot = count % S::kTilesInFlight;

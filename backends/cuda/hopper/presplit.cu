@@ -44,8 +44,7 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   const int cols_left = source.extent - first_col, depth_left = params.depth - first_depth;
   const int valid = min(cols_left, depth_left) <= 0 ? 0 : col_dense ? depth_left : cols_left;
   if (threadIdx.x % kPerThread < valid) prefetch_l2(first + threadIdx.x % kPerThread * stride);
-  await_previous_kernel();
-  admit_next_kernel();
+  follow_previous_kernel();
   float v[kPerThread];
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) v[i] = load_if(i < valid, first + i * stride);

@@ -145,8 +145,10 @@ struct Split {
   }
 
   // Adds the current stage's product, or returns false, the whole team alike, if splitting would lose accuracy.
+  // It then sets `widespread` if that is due to more than a stray value.
   template <bool kColDense>
-  static __device__ __forceinline__ bool try_split(Consumer<Split>& consumer, int index, float (&sums)[kSums]) {
+  static __device__ __forceinline__ bool try_split(Consumer<Split>& consumer, int index, float (&sums)[kSums],
+                                                   bool& widespread) {
     const Block block = await_block(consumer, index);
     Share share;
     load_share<kColDense>(share, consumer, block.left);
@@ -190,7 +192,10 @@ struct Split {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) lossy |= magnitudes[r].any_below(share.top[r] - 2 * kLeftSpread - 1);
-    if (any_in_team(consumer.team(), lossy)) return false;
+    if (any_in_team(consumer.team(), lossy)) {
+      widespread |= any_in_team(consumer.team(), __popc(__ballot_sync(kWholeWarp, lossy)) > 4);
+      return false;
+    }
     // One round for the large values, and one for the small.
 #pragma unroll 1
     for (int small = 0; small < 2; ++small) {
@@ -253,13 +258,13 @@ struct Split {
     };
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = 0.0f;
-    // One lossy block may be chance. After a second, or a sum near the ends of float32, the tile stays in float64.
+    // A stray value costs one block. After a second, or a sum near the ends of float32, the tile stays in float64.
 #pragma unroll 1
     for (bool stay = false;; stay = true) {
       if (operands.left.col_dense) {
-        while (index < blocks && try_split<true>(consumer, index, sums)) finish_block();
+        while (index < blocks && try_split<true>(consumer, index, sums, stay)) finish_block();
       } else {
-        while (index < blocks && try_split<false>(consumer, index, sums)) finish_block();
+        while (index < blocks && try_split<false>(consumer, index, sums, stay)) finish_block();
       }
       if (index == blocks) return;
       double exact[kSums];

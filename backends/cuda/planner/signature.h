@@ -19,6 +19,7 @@ struct Signature {
   int64_t m, n, k;
   Layout a, b, out;  // of a[m, k], b[k, n] and out[m, n]
   Kind kind;
+  bool heavy_epilogue = false;  // a transcendental activation, `c` or a second output; not part of the text
 
   bool gated() const { return kind == Kind::kGated || kind == Kind::kGroupedGated; }
   bool grouped() const { return kind == Kind::kGrouped || kind == Kind::kGroupedGated; }
@@ -26,7 +27,7 @@ struct Signature {
   int input_bytes() const { return input == DType::kFloat32 ? 4 : 2; }
   int output_bytes() const { return output == DType::kFloat32 ? 4 : 2; }
 
-  auto fields() const { return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind); }
+  auto fields() const { return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, heavy_epilogue); }
   bool operator<(const Signature& other) const { return fields() < other.fields(); }
 };
 
