@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from .. import _definition
 from .._accuracy import assert_within, error_bound, reference
@@ -13,7 +15,7 @@ from .._cases import Case
 from .._epilogue_backward import epilogue_gradients
 from .._fused_matmul import fused_matmul
 from .._problem import ACTIVATIONS, HALF_DTYPES, Problem, check, check_operand, empty_result
-from .._registry import autocast_dtype, define
+from .._registry import autocast_dtype, define, needs_autograd
 from .codes import round_to_fp8
 from .packing import KINDS, packed_shapes
 from .weight import GROUP_SIZES, QuantizedWeight, dequantize, quantize
@@ -58,6 +60,8 @@ class QuantizedProblem(NamedTuple):
 
 def product(op: str, a: Tensor, b: QuantizedWeight, terms: tuple[Any, Any, Any], *options: Any) -> Tensor:
     """`terms` are bias, alpha and c; `options` are activation, slope, scale, beta and out_dtype."""
+    if (out := _shortcut(a, b, *terms, *options)) is not None:
+        return out
     check_weight(op, "b", a, b)
     if len(b.shape) != 2:
         raise ValueError(f"{op}: a quantised b must have shape [K, N], got {list(b.shape)}")
@@ -66,9 +70,29 @@ def product(op: str, a: Tensor, b: QuantizedWeight, terms: tuple[Any, Any, Any],
     return quantized_matmul(a, buffers["codes"], buffers["scales"], *terms, *weight, *options, op)
 
 
+def _shortcut(a: Any, b: Any, bias: Any, alpha: Any, c: Any, *options: Any) -> Tensor | None:
+    """The usual eager call, straight to the binding; None for one that is unusual or wrong, as in ops/_shortcut.py."""
+    if is_dynamo_compiling() or type(a) is not Tensor or a.is_cuda is not KERNEL.shortcut_is_cuda:
+        return None
+    activation, slope, scale, _, out_dtype = options
+    codes, scales, shape = b._buffers["codes"], b._buffers["scales"], b.shape
+    is_usual = c is None and scale == 1 and a.dtype is b.dtype and a.shape[-1:] == shape[:-1]
+    if not is_usual or _is_any_autocast_enabled() or needs_autograd(a, scales, bias, alpha):
+        return None
+    weight = (codes, scales, KINDS.index(b.kind), b.group_size or 0, shape[1])
+    try:
+        if bias is None and activation == "none" and out_dtype is None:
+            return KERNEL.shortcut(a, *weight)
+        if out_dtype in (None, a.dtype, torch.float32):
+            return KERNEL.shortcut(a, *weight, bias, ACTIVATIONS[activation], out_dtype is torch.float32, alpha, slope)
+    except (RuntimeError, TypeError):
+        pass
+    return None
+
+
 def _is_autocast(a: Tensor) -> bool:
     """As `autocast_dtype` decides it, in a way that every supported torch.compile can trace."""
-    is_enabled = torch._C._is_any_autocast_enabled() and not a.is_meta and torch.is_autocast_enabled(a.device.type)
+    is_enabled = _is_any_autocast_enabled() and not a.is_meta and torch.is_autocast_enabled(a.device.type)
     return is_enabled and a.dtype in (*HALF_DTYPES, torch.float32)
 
 
@@ -128,7 +152,7 @@ class _HopperKernel(Kernel):
         return super()._prepare(device)
 
 
-KERNEL = _HopperKernel("quantized_matmul", backends=("cuda",), trial=_trial)
+KERNEL = _HopperKernel("quantized_matmul", backends=("cuda",), trial=_trial, shortcut="quantized_matmul_shortcut")
 
 
 def _compute(*arguments: Any) -> Tensor:

@@ -74,8 +74,19 @@ Tensor quantized_matmul(const Tensor& a, const Tensor& codes, const Tensor& scal
   return out;
 }
 
+// The usual call. Each argument that Python passes costs time.
+Tensor quantized_matmul_shortcut(const Tensor& a, const Tensor& codes, const Tensor& scales, int64_t encoding,
+                                 int64_t group_size, int64_t n, const OptionalTensor& bias, int64_t activation,
+                                 bool float32_out, const OptionalTensor& alpha, double slope) {
+  return quantized_matmul(a, codes, scales, bias, alpha, {}, encoding, group_size, n, activation, slope, 1, 1,
+                          float32_out);
+}
+
 }  // namespace
 
+FUSEDOPS_BIND(quantized_matmul_shortcut,
+              "(Tensor a, Tensor codes, Tensor scales, int encoding, int group_size, int n, Tensor? bias=None, "
+              "int activation=0, bool float32_out=False, Tensor? alpha=None, float slope=0.0) -> Tensor?");
 FUSEDOPS_BIND(
     quantized_matmul,
     "(Tensor a, Tensor codes, Tensor scales, Tensor? bias, Tensor? alpha, Tensor? c, int encoding, "

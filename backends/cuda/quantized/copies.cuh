@@ -14,20 +14,11 @@ __device__ __forceinline__ void expect_extra(const StageFill& fill, uint32_t byt
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(fill.barrier), "r"(bytes) : "memory");
 }
 
-// What is read once is the first to leave L2.
-__device__ __forceinline__ void copy_bytes(const StageFill& fill, uint32_t target, const void* source, uint32_t bytes,
-                                           bool read_once = false) {
-  constexpr uint64_t kEvictFirst = 0x12f0000000000000, kEvictNormal = 0x1000000000000000;  // as createpolicy makes them
-  const uint64_t policy = read_once ? kEvictFirst : kEvictNormal;
+__device__ __forceinline__ void copy_bytes(const StageFill& fill, uint32_t target, const void* source, uint32_t bytes) {
   if (fill.prefetch_only) {
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes), "l"(policy)
-                 : "memory");
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
   } else {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-            "r"(target),
-        "l"(source), "r"(bytes), "r"(fill.barrier), "l"(policy)
-        : "memory");
+    load_bytes(target, source, bytes, fill.barrier, false);
   }
 }
 

@@ -30,7 +30,6 @@ struct Integer {
     int64_t strip_code_bytes, strip_scale_bytes;
     int bits, block_depth, group_shift;  // depth >> group_shift is the group that a depth lies in
     int block_a_bytes, block_code_bytes, block_scale_bytes, prefetch_blocks;
-    bool read_once;
   };
 
   // Stale codes past the end of K decode to finite values, and meet zeros of a. Stale rows and columns are not stored.
@@ -62,10 +61,9 @@ struct Integer {
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) {
         if (i >= strips) break;
-        copy_bytes(to, to.stage + kRightBytes + i * kStripBytes, codes + i * operands.strip_code_bytes, code_bytes,
-                   operands.read_once);
+        copy_bytes(to, to.stage + kRightBytes + i * kStripBytes, codes + i * operands.strip_code_bytes, code_bytes);
         copy_bytes(to, to.scales + i * sizeof(Scales::of[0]), group + i * operands.strip_scale_bytes,
-                   operands.block_scale_bytes, operands.read_once);
+                   operands.block_scale_bytes);
       }
       if (to.prefetch_only) prefetch_map(operands.a);
 #pragma unroll
@@ -158,7 +156,6 @@ struct Integer {
     operands.block_code_bytes = depth * 64 * operands.bits / 8;
     operands.block_scale_bytes = std::max(depth >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
     operands.prefetch_blocks = S::kTeams == 1 ? 5 : 2;
-    operands.read_once = job.right.extent <= S::kCols;
     const int box_rows = right_box_rows<S>(job, plan);
     operands.block_a_bytes = box_rows * plan.multicast * depth * 2;
     FUSEDOPS_TRY(encode_map(operands.a, job.right, 1, job.right.extent, job.depth, box_rows, 128));
