@@ -36,6 +36,8 @@ CASES = [
     Case(136, 48, 64, a_layout="col", a_batch=(3,), transposed_out=True),
     Case(40, 24, 136, a_batch=(2,), b_batch=(2,), activation="relu", bias=False),
     Case(2952, 3336, 136),
+    Case(36000, 136, 136, activation="gelu"),  # several tiles share one copy of the right operand
+    Case(1100, 520, 1096, b_layout="row"),
 ]
 
 
@@ -137,6 +139,7 @@ def test_hard_inputs_on_each_float32_kernel(harden):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_small_pass(kernel):
     cases = [Case(136, 72, 264), Case(19, 21, 45, a_layout="row-offset", b_layout="row", activation="sigmoid")]
+    cases.append(Case(264, 72, 776))  # deep enough for multicast and stream-K
     served = list(precisions(kernel))[:1]
     run_kernel(kernel, (Trial(replace(case, dtype=dtype), tf32) for dtype, tf32 in served for case in cases))
 

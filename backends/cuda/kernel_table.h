@@ -17,9 +17,10 @@ enum class Family : int32_t {
 
 // Microseconds, for the planner's cost model.
 struct Costs {
-  double start;   // of a launch
-  double block;   // of one stage of one tile
-  double finish;  // of one tile's epilogue
+  double start;        // of a launch
+  double block;        // of one stage of one tile
+  double last_finish;  // of the last tile's epilogue
+  double finish;       // that each earlier one adds
 };
 
 struct KernelSpec {
@@ -35,29 +36,29 @@ struct KernelSpec {
 };
 
 inline constexpr KernelSpec kKernels[] = {
-    {"hopper_128x256_coop", Family::kHopper, 128, 256, 128, 4, 2, false, 2, {3.18, 0.416, 0.972}},
-    {"hopper_192x192_coop", Family::kHopper, 192, 192, 128, 4, 3, false, 1, {3.33, 0.522, 0.899}},
-    {"hopper_128x192_pingpong", Family::kHopper, 128, 192, 128, 5, 2, true, 1, {3.49, 0.299, 0.24}},
-    {"hopper_128x128_pingpong", Family::kHopper, 128, 128, 128, 6, 2, true, 2, {2.49, 0.25, 0.0976}},
-    {"hopper_128x128_coop", Family::kHopper, 128, 128, 128, 6, 2, false, 2, {2.1, 0.288, 0.42}},
-    {"hopper_128x64_coop", Family::kHopper, 128, 64, 128, 8, 2, false, 2, {2.24, 0.21, 0.195}},
-    {"hopper_64x128_solo", Family::kHopper, 64, 128, 128, 4, 1, false, 1, {1.78, 0.206, 0.163}},
-    {"hopper_64x64_solo", Family::kHopper, 64, 64, 128, 6, 1, false, 2, {1.72, 0.148, 0.0939}},
-    {"hopper_64x32_solo", Family::kHopper, 64, 32, 128, 8, 1, false, 1, {2.18, 0.0893, 0.0513}},
-    {"hopper_64x16_solo", Family::kHopper, 64, 16, 128, 11, 1, false, 0, {1.94, 0.066, 0.0426}},
-    {"hopper_split_128x128", Family::kHopperSplit, 128, 128, 256, 3, 2, false, 2, {3.24, 1.04, 0.386}},
-    {"hopper_split_64x64", Family::kHopperSplit, 64, 64, 256, 3, 1, false, 1, {2.39, 0.428, 0.105}},
-    {"hopper_split_64x32", Family::kHopperSplit, 64, 32, 256, 4, 1, false, 1, {2.65, 0.361, 0.0505}},
-    {"hopper_split_64x16", Family::kHopperSplit, 64, 16, 256, 5, 1, false, 0, {2.33, 0.317, 0.0431}},
-    {"portable_half_128x128", Family::kPortableHalf, 128, 128, 64, 4, 1, false, 0, {3.11, 0.609, 0.699}},
-    {"portable_half_64x64", Family::kPortableHalf, 64, 64, 128, 4, 2, false, 0, {2.44, 0.464, 0.65}},
-    {"portable_half_small_32x32", Family::kPortableHalf, 32, 32, 512, 0, 8, false, 0, {1.6, 0.512, 0.23}},
-    {"portable_half_small_16x16", Family::kPortableHalf, 16, 16, 1024, 0, 8, false, 0, {1.05, 0.468, 0.179}},
-    {"portable_float_128x64", Family::kPortableFloat, 128, 64, 128, 3, 1, false, 0, {1.54, 1.32, 2.76}},
-    {"portable_float_64x64", Family::kPortableFloat, 64, 64, 128, 4, 1, false, 0, {1.38, 0.872, 1.18}},
-    {"portable_float_small_64x64", Family::kPortableFloat, 64, 64, 64, 0, 1, false, 0, {1.18, 0.228, 1.14}},
-    {"portable_float_small_32x32", Family::kPortableFloat, 32, 32, 512, 0, 4, false, 0, {1.03, 0.615, 0.416}},
-    {"portable_float_small_16x16", Family::kPortableFloat, 16, 16, 1024, 0, 8, false, 0, {0.664, 0.389, 0.344}},
+    {"hopper_128x256_coop", Family::kHopper, 128, 256, 128, 4, 2, false, 2, {5.12, 0.343, 0.823, 2.2}},
+    {"hopper_192x192_coop", Family::kHopper, 192, 192, 128, 4, 3, false, 1, {4.64, 0.489, 0.668, 1.8}},
+    {"hopper_128x192_pingpong", Family::kHopper, 128, 192, 128, 5, 2, true, 1, {3.74, 0.268, 0.327, 0.741}},
+    {"hopper_128x128_pingpong", Family::kHopper, 128, 128, 128, 6, 2, true, 2, {2.27, 0.219, 0.17, 0.333}},
+    {"hopper_128x128_coop", Family::kHopper, 128, 128, 128, 6, 2, false, 2, {2.89, 0.276, 0.321, 0.75}},
+    {"hopper_128x64_coop", Family::kHopper, 128, 64, 128, 8, 2, false, 2, {2.43, 0.199, 0.122, 0.365}},
+    {"hopper_64x128_solo", Family::kHopper, 64, 128, 128, 4, 1, false, 1, {1.7, 0.203, 0.0357, 0.365}},
+    {"hopper_64x64_solo", Family::kHopper, 64, 64, 128, 6, 1, false, 2, {1.9, 0.114, 0.0246, 0.157}},
+    {"hopper_64x32_solo", Family::kHopper, 64, 32, 128, 8, 1, false, 1, {1.76, 0.074, 0.0701, 0.0825}},
+    {"hopper_64x16_solo", Family::kHopper, 64, 16, 128, 11, 1, false, 0, {1.43, 0.0549, 0.0703, 0.069}},
+    {"hopper_split_128x128", Family::kHopperSplit, 128, 128, 256, 3, 2, false, 2, {4.08, 0.946, 0.218, 0.59}},
+    {"hopper_split_64x64", Family::kHopperSplit, 64, 64, 256, 3, 1, false, 1, {2.51, 0.39, 0.112, 0.244}},
+    {"hopper_split_64x32", Family::kHopperSplit, 64, 32, 256, 4, 1, false, 1, {2.45, 0.287, 0.218, 0.162}},
+    {"hopper_split_64x16", Family::kHopperSplit, 64, 16, 256, 5, 1, false, 0, {1.88, 0.267, 0.273, 0.15}},
+    {"portable_half_128x128", Family::kPortableHalf, 128, 128, 64, 4, 1, false, 0, {1.34, 0.6, 0.794, 2.5}},
+    {"portable_half_64x64", Family::kPortableHalf, 64, 64, 128, 4, 2, false, 0, {1.66, 0.382, 0.298, 1.61}},
+    {"portable_half_small_32x32", Family::kPortableHalf, 32, 32, 512, 0, 8, false, 0, {1.1, 0.424, 0.258, 0.804}},
+    {"portable_half_small_16x16", Family::kPortableHalf, 16, 16, 1024, 0, 8, false, 0, {0.818, 0.384, 0.243, 0.389}},
+    {"portable_float_128x64", Family::kPortableFloat, 128, 64, 128, 3, 1, false, 0, {3.54, 1.15, 0.416, 7.1}},
+    {"portable_float_64x64", Family::kPortableFloat, 64, 64, 128, 4, 1, false, 0, {1.95, 0.758, 0.303, 2.81}},
+    {"portable_float_small_64x64", Family::kPortableFloat, 64, 64, 64, 0, 1, false, 0, {1.49, 0.276, 0.309, 2.61}},
+    {"portable_float_small_32x32", Family::kPortableFloat, 32, 32, 512, 0, 4, false, 0, {0.882, 0.534, 0.294, 2}},
+    {"portable_float_small_16x16", Family::kPortableFloat, 16, 16, 1024, 0, 8, false, 0, {0.606, 0.371, 0.266, 0.923}},
     // For packed weights; `depth` counts the bytes of a before any quantising.
     {"hopper_quantized_integer_128x256", Family::kHopperInteger, 128, 256, 128, 5, 2, false, 0},
     {"hopper_quantized_integer_128x128", Family::kHopperInteger, 128, 128, 256, 5, 2, false, 0},

@@ -55,7 +55,8 @@ Status describe_operands(const Launch& launch, const MatmulProblem& problem, con
   const Matrix &b = problem.b, &b_up = extension.b_up;
   job.left = operand_of(problem.a, problem.batch, problem.m, problem.k);
   job.right = operand_of(transposed(b), right_batch, problem.n, problem.k, b_up.data);
-  if (extension.row_index) {
+  // A group may start at any row, which is out of line for wide loads if the columns are dense.
+  if (extension.row_index || (extension.offsets && is_col_dense(job.left.layout))) {
     const Repack gather{&job.left, Layout::kRow, extension.row_index, extension.source_rows};
     FUSEDOPS_TRY(repack(launch, problem.k, &gather, 1));
   }

@@ -96,10 +96,6 @@ std::array<Tensor, 3> grouped_matmul(const Tensor& a, const Tensor& b, const Ten
     problem.epilogue.bias = {bias.data, bias.stride(-1), broadcast_stride(bias, 1), *bias.dtype};
   }
   const Call call(device);
-  // A group may start at any row, which is out of line for the kernels' wide loads if a's columns are dense.
-  const bool by_columns = a.stride(0) == 1 && a.size(0) > 1 && a.numel() > 0 && !row_index;
-  const Tensor by_rows = by_columns ? call.copy(a, {a.size(0), a.size(1)}, {(a.size(1) + 7) / 8 * 8, 1}) : Tensor();
-  if (by_rows) problem.a = matrix_of(by_rows);
   Products products(call, {problem.m, n}, float32_out ? DType::kFloat32 : *a.dtype, bool(b_up), keep);
   products.run(problem, {matrix_of(b_up), static_cast<const int32_t*>(offsets.data), static_cast<int32_t>(groups),
                          static_cast<const int64_t*>(row_index.data), a.size(0)});

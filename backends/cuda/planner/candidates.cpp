@@ -55,6 +55,11 @@ std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card&
   return cuts;
 }
 
+bool may_multicast(const Mapping& whole) {
+  return is_hopper(whole.spec) && whole.spec.teams > 1 && !whole.signature.grouped() && whole.rows > whole.spec.rows &&
+         !whole.right_may_stay();
+}
+
 bool may_stream(const Mapping& whole, const Card& card) {
   const double wave = card.multiprocessors * residents(whole.spec), last_wave = std::fmod(whole.tiles, wave);
   return is_hopper(whole.spec) && !whole.spec.pingpong && !whole.signature.grouped() &&
@@ -64,7 +69,7 @@ bool may_stream(const Mapping& whole, const Card& card) {
 // Tiles that run together should form a square, so that they share as much as they can in L2.
 int default_swizzle(const Mapping& m, const Card& card) {
   const double width = std::sqrt(double(card.multiprocessors) * m.spec.rows / m.spec.cols);
-  if (m.col_tiles <= width || m.tiles <= card.multiprocessors) return 1;
+  if (m.col_tiles <= width || m.right_may_stay() || m.tiles <= card.multiprocessors) return 1;
   return 2048 / (m.spec.rows * m.plan.multicast);
 }
 
@@ -93,10 +98,7 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
         const Plan whole{kernel, swap, multicast, 1, 1, 1, 0};
         const Mapping mapping{signature, whole};
         if (!is_hopper(spec) && is_col_dense(mapping.out)) continue;  // the portable kernel writes dense rows
-        if (multicast > 1 &&
-            (!is_hopper(spec) || spec.teams == 1 || signature.grouped() || mapping.rows <= spec.rows)) {
-          continue;
-        }
+        if (multicast > 1 && !may_multicast(mapping)) continue;
         for (const auto& [split, slices] : cuts_of_depth(mapping, card)) {
           consider({kernel, swap, multicast, split, slices, 1, 0});
         }

@@ -45,6 +45,11 @@ struct Mapping {
   double blocks = std::ceil(double(signature.k) * signature.input_bytes() / block_bytes);  // of K
   int parts = plan.split * plan.slices;
 
+  // Whether each thread block can keep its right operand in shared memory from one tile to the next.
+  bool right_may_stay() const {
+    return !is_quantized(spec) && blocks <= spec.stages && col_tiles <= 8 && signature.batch == 1 && !plan.stream;
+  }
+
   double repacked_bytes(bool is_right) const {
     const Layout now = is_right ? right : left, wanted = readable_layout(spec, signature.tf32, is_right, now);
     if (now == wanted) return 0;
