@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import replace
+from multiprocessing.synchronize import RLock
+from typing import Any
 
 import torch
 
@@ -30,7 +32,8 @@ def _representative(contender: str, case: Case) -> Case:
 
 def compile_all(tasks: Sequence[Task], device: torch.device, jobs: int) -> Iterator[None]:
     """Yields as each task ends."""
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(jobs, context, _start_worker, (context.RLock(),))
     try:
         for future in as_completed([pool.submit(_compile, name, case, device) for name, case in tasks]):
             yield future.result()
@@ -38,9 +41,19 @@ def compile_all(tasks: Sequence[Task], device: torch.device, jobs: int) -> Itera
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
+def _start_worker(device_lock: RLock) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers already fill the cores
     os.environ["TORCHINDUCTOR_MAX_AUTOTUNE_REPORT_CHOICES_STATS"] = "0"
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    # Workers that timed their candidates at the same moment would pick poor ones, and flatter us.
+    time_on_device = benchmarker.benchmark_gpu
+
+    def time_alone(*arguments: Any, **options: Any) -> Any:
+        with device_lock:
+            return time_on_device(*arguments, **options)
+
+    vars(benchmarker)["benchmark_gpu"] = time_alone
 
 
 def _compile(contender: str, case: Case, device: torch.device) -> None:

@@ -153,7 +153,7 @@ namespace fusedops {
 
 Status launch_hopper(const Launch& launch, const Job& job, const Plan& plan) {
   return with_kernel<Family::kHopper>(plan.kernel, [&](auto index) {
-    return hopper::launch_direct<hopper::ShapeOf<decltype(index)::value>>(launch, job, plan);
+    return hopper::launch_direct<hopper::TileShape<decltype(index)::value>>(launch, job, plan);
   });
 }
 

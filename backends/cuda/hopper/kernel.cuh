@@ -30,7 +30,8 @@ __device__ __forceinline__ void init_barriers(Shared<Mainloop>& shared, int mult
   constexpr int kWarpsPerTile = 4 * S::kTeamsPerTile;
   if (lane < S::kStages) {
     init_barrier(shared_address(&shared.full[lane]), 1);
-    init_barrier(shared_address(&shared.empty[lane]), kWarpsPerTile * multicast);
+    init_barrier(shared_address(&shared.empty[lane]),
+                 kWarpsPerTile * (Consumer<Mainloop>::kEveryLaneReleases ? 32 : multicast));
   }
   if (lane < S::kTilesInFlight) {
     init_barrier(shared_address(&shared.terms_full[lane]), 32);

@@ -9,25 +9,23 @@
 namespace fusedops::hopper {
 
 // A team is a warpgroup that multiplies. It owns kBlocks blocks of 64 rows, each warp 16 rows of every block.
-template <int kRows_, int kCols_, int kStages_, int kTeams_, bool kPingPong_, int kBuffers_, bool kRoomy = false>
-struct Shape {
-  static constexpr int kRows = kRows_, kCols = kCols_, kStages = kStages_, kTeams = kTeams_, kBuffers = kBuffers_;
-  static constexpr bool kPingPong = kPingPong_;
+template <int kIndex>
+struct TileShape {
+  static constexpr Family kFamily = kKernels[kIndex].family;
+  static constexpr int kRows = kKernels[kIndex].rows, kCols = kKernels[kIndex].cols, kStages = kKernels[kIndex].stages;
+  static constexpr int kTeams = kKernels[kIndex].teams, kBuffers = kKernels[kIndex].buffers;
+  static constexpr bool kPingPong = kKernels[kIndex].pingpong;
   static constexpr int kTeamsPerTile = kPingPong ? 1 : kTeams;
   static constexpr int kBlocks = kRows / 64 / kTeamsPerTile;
   static constexpr int kTilesInFlight = kPingPong ? 2 : 1;
   // Two more warps load operands and terms. They fill a warpgroup where they hand registers to the teams.
   static constexpr int kThreads = kTeams * 128 + (kTeams > 1 ? 128 : 64);
   static constexpr int kResidents = kTeams > 1 ? 1 : 2;
-  // Registers of a thread once the loaders have handed theirs over. kRoomy: the teams need few beside their sums.
-  static constexpr int kTeamRegisters = kTeams > 2 ? 160 : kRoomy && kCols <= 128 ? 216 : 232;
+  // Registers of a thread once the loaders have handed theirs over.
+  static constexpr int kTeamRegisters = kTeams > 2 ? 160 : kFamily == Family::kHopper && kCols <= 128 ? 216 : 232;
   static constexpr int kLoaderRegisters = (kTeams > 2 ? 512 : 504) - kTeams * kTeamRegisters;
   using Sums = float[kBlocks][kCols / 2];
 };
-
-template <int kIndex>
-using ShapeOf = Shape<kKernels[kIndex].rows, kKernels[kIndex].cols, kKernels[kIndex].stages, kKernels[kIndex].teams,
-                      kKernels[kIndex].pingpong, kKernels[kIndex].buffers, kKernels[kIndex].family == Family::kHopper>;
 
 constexpr int kBufferBytes = 16 * 128;
 
@@ -76,6 +74,10 @@ struct Ring {
 // A team's end of the ring.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct Consumer : Ring<S::kStages> {
+  // One lane releases a stage for its warp. In the split mainloop every lane does, so that racecheck can see that its
+  // reads are over.
+  static constexpr bool kEveryLaneReleases = S::kFamily == Family::kHopperSplit;
+
   Shared<Mainloop>& shared;
   const int warp, lane;
   const uint32_t empty_barriers;  // under multicast, lanes 0 and 1 each tell one block of the pair
@@ -102,7 +104,11 @@ struct Consumer : Ring<S::kStages> {
   // The stage that has the right operand for `block` of the tile, which is the current block.
   __device__ uint32_t right_stage(int block) const { return right_stays ? block : this->stage; }
   __device__ void release(uint32_t stage) const {
-    if (releases) arrive_in_cluster(empty_barriers + 8 * stage);
+    if constexpr (kEveryLaneReleases) {
+      arrive(shared_address(&shared.empty[stage]));
+    } else if (releases) {
+      arrive_in_cluster(empty_barriers + 8 * stage);
+    }
   }
 
   // Two teams can take turns at the tensor cores, the first team first.

@@ -128,19 +128,10 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
 #undef FUSEDOPS_LOAD_BOX
 }
 
-__device__ __forceinline__ void load_bytes(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier,
-                                           bool to_pair) {
-#define FUSEDOPS_LOAD_BYTES(MODE, MASK)                                                                              \
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" MODE " [%0], [%1], %2, [%3]" MASK \
-               ";" ::"r"(target),                                                                                    \
-               "l"(source), "r"(bytes), "r"(barrier), "h"(uint16_t{3})                                               \
-               : "memory")
-  if (to_pair) {
-    FUSEDOPS_LOAD_BYTES(".multicast::cluster", ", %4");
-  } else {
-    FUSEDOPS_LOAD_BYTES("", "");
-  }
-#undef FUSEDOPS_LOAD_BYTES
+__device__ __forceinline__ void load_bytes(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
 }
 
 // Makes this thread's writes to shared memory visible to bulk copies.

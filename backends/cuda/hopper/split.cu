@@ -35,15 +35,11 @@ struct Split {
   struct Loader {
     static constexpr int kKeptBytes = 2 * kPlaneBytes + sizeof(Scales);
     const Operands& operands;
-    const bool to_pair;
-    const int first;  // byte of the planes that this block copies
     const uint8_t* record;
     BoxCursor left;
 
-    __device__ Loader(const Operands& operands, const Job& job, const Tile& tile, int multicast, int rank)
+    __device__ Loader(const Operands& operands, const Job& job, const Tile& tile, int, int)
         : operands(operands),
-          to_pair(S::kTeams > 1 && multicast > 1),
-          first(to_pair ? rank * kPlaneBytes : 0),
           record(operands.right.record(tile.right_batch, uint32_t(tile.col) * (job.right.up ? 2 : 1) / S::kCols,
                                        tile.first_block)),
           left(operands.left, tile.row, tile.first_block * kSplitDepth, kSplitDepth, tile.batch, 0) {}
@@ -51,8 +47,8 @@ struct Split {
     __device__ __forceinline__ void fill(const StageFill& to) {
       if (!to.skip_left) left.copy(to, 0, operands.left.map, false, operands.left_read_once);
       if (!to.prefetch_only && !to.skip_right) {
-        load_bytes(to.stage + kLeftBytes + first, record + first, (to_pair ? 1 : 2) * kPlaneBytes, to.barrier, to_pair);
-        load_bytes(to.scales, record + 2 * kPlaneBytes, sizeof(Scales), to.barrier, false);
+        load_bytes(to.stage + kLeftBytes, record, 2 * kPlaneBytes, to.barrier);
+        load_bytes(to.scales, record + 2 * kPlaneBytes, sizeof(Scales), to.barrier);
       }
       left.advance();
       record += kKeptBytes;
@@ -251,7 +247,6 @@ struct Split {
     float (&sums)[kSums] = all_sums[0];
     int index = 0;
     const auto finish_block = [&] {
-      __syncwarp();
       consumer.release(consumer.stage);
       consumer.advance();
       ++index;
@@ -306,7 +301,7 @@ namespace fusedops {
 
 Status launch_hopper_split(const Launch& launch, const Job& job, const Plan& plan) {
   return with_kernel<Family::kHopperSplit>(plan.kernel, [&](auto index) {
-    return hopper::launch_split<hopper::ShapeOf<decltype(index)::value>>(launch, job, plan);
+    return hopper::launch_split<hopper::TileShape<decltype(index)::value>>(launch, job, plan);
   });
 }
 

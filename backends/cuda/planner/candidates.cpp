@@ -56,6 +56,7 @@ std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card&
 }
 
 bool may_multicast(const Mapping& whole) {
+  if (whole.spec.family == Family::kHopperSplit) return false;  // its limit is arithmetic
   return is_hopper(whole.spec) && whole.spec.teams > 1 && !whole.signature.grouped() && whole.rows > whole.spec.rows &&
          !whole.right_may_stay();
 }

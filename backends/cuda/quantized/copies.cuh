@@ -18,7 +18,7 @@ __device__ __forceinline__ void copy_bytes(const StageFill& fill, uint32_t targe
   if (fill.prefetch_only) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
   } else {
-    load_bytes(target, source, bytes, fill.barrier, false);
+    load_bytes(target, source, bytes, fill.barrier);
   }
 }
 

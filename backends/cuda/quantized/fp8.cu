@@ -6,7 +6,7 @@ namespace fusedops {
 
 Status launch_hopper_fp8(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight) {
   return with_kernel<Family::kHopperFp8>(plan.kernel, [&](auto index) {
-    return hopper::Fp8<hopper::ShapeOf<decltype(index)::value>>::launch(launch, job, plan, weight);
+    return hopper::Fp8<hopper::TileShape<decltype(index)::value>>::launch(launch, job, plan, weight);
   });
 }
 
