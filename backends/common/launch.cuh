@@ -22,7 +22,7 @@ Status launch_blocks(void (*kernel)(Arguments), int64_t blocks, int threads, con
 #ifdef __NVCC__
   return launch_early(reinterpret_cast<const void*>(kernel), context, {grid, threads}, &arguments);
 #else
-  kernel<<<grid, dim3(threads), 0, static_cast<cudaStream_t>(context.stream)> > >(arguments);
+  kernel<<<grid, dim3(threads), 0, static_cast<cudaStream_t>(context.stream)>>>(arguments);
   const cudaError_t error = cudaGetLastError();
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 #endif
