@@ -1,14 +1,15 @@
 // The planner's C interface, for tests, `python -m ops info` and the tuner. It needs no GPU.
 //
 // A signature is a problem as the planner sees it, in text:
-//   "<input> <output> <batch> <m> <n> <k> <a> <b> <out> <kind>", as in "bfloat16 float32 1 1024 640 256 row col row
-//   plain"
-// input: float16, bfloat16, float32 or tf32. output: float16, bfloat16 or float32. kind: plain, gated,
-// grouped or grouped-gated; for the last two, batch is the number of groups.
+//   "<input> <output> <batch> <m> <n> <k> <a> <b> <out> <kind>"
+// as in "bfloat16 float32 1 1024 640 256 row col row plain".
+// input: float16, bfloat16, float32 or tf32. output: float16, bfloat16 or float32.
+// kind: one of kKindNames in planner/signature.cpp. For grouped kinds, batch is the number of groups.
 // a, b, out: "row" (dense rows) or "col" (dense columns) when each starts on 16 bytes, "row-unaligned" or
 // "col-unaligned" when not, and "strided" when neither axis is dense.
 //
-// A plan is text too: a kernel's name and its options, as in "hopper_128x256 multicast=2 swizzle=8".
+// A plan is text too: a kernel's name and its options, as in
+// "hopper_128x256_coop swap=0 multicast=2 split=1 slices=1 stream=0 swizzle=8".
 // Returned strings stay valid until the thread's next call.
 #pragma once
 

@@ -2,10 +2,9 @@
 // teams multiply and run the epilogue. What a stage holds and how it is multiplied is the Mainloop's business:
 //
 //   Shape, Operands (kernel parameters), Scales (a stage's side data), kStageBytes
-//   Loader(operands, job, tile, multicast, rank)     whose fill(StageFill) issues the copies for each block of K in
-//   turn;
-//                                                    they bring kBytesPerFill, less kKeptBytes under skip_right
-//   multiply(operands, job, consumer, blocks, sums)  consume that many stages
+//   Loader(operands, job, tile, multicast, rank)     its fill(StageFill) issues the copies for each block of K in turn,
+//                                                    which bring kBytesPerFill, less kKeptBytes under skip_right
+//   multiply(operands, job, consumer, blocks, sums)  consumes that many stages
 #pragma once
 
 #include "epilogue.cuh"
