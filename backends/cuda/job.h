@@ -5,6 +5,9 @@
 
 namespace fusedops {
 
+// The most that 32-bit coordinates reach, with room for a last tile. TMA and the offsets of groups use them.
+constexpr int64_t kMax32BitExtent = INT32_MAX - 512;
+
 // Which axis of a matrix is dense, and whether every run along it starts on 16 bytes.
 enum class Layout : int32_t { kRow, kCol, kRowUnaligned, kColUnaligned, kStrided };
 

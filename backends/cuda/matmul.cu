@@ -118,7 +118,7 @@ using namespace fusedops;
 
 Status fusedops_matmul_extended(const MatmulProblem* problem, const MatmulExtension* extension,
                                 const Context* context) {
-  if (extension->offsets && problem->m >= INT32_MAX - 512) return "a grouped product must have fewer than 2^31 rows";
+  if (extension->offsets && problem->m >= kMax32BitExtent) return "a grouped product must have fewer than 2^31 rows";
   Launch launch;
   FUSEDOPS_TRY(prepare_launch(*context, launch));
   MatmulProblem part = *problem;

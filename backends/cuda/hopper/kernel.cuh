@@ -46,7 +46,7 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
   const Job& job = params.job;
   const int multicast = params.schedule.multicast;
   Scheduler scheduler(job, params.schedule);
-  StageFill fill{0, 0, 0, multicast, scheduler.rank(), true};
+  StageFill fill{0, 0, 0, /*prefetch_only=*/true};
   if (job.offsets) await_previous_kernel();  // a grouped product's tiles depend on global memory
   Tile tile{};
   bool more = scheduler.next(tile);

@@ -119,7 +119,6 @@ struct Consumer : Ring<S::kStages> {
 // Where the loader's copies go: a stage, or only as far as L2.
 struct StageFill {
   uint32_t stage, scales, barrier;
-  int multicast, rank;
   bool prefetch_only;
   bool skip_left;   // only when prefetching
   bool skip_right;  // it is in place already, or another block prefetches it

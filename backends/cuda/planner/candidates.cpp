@@ -7,9 +7,8 @@
 namespace fusedops {
 namespace {
 
-constexpr double kMaxUnits = INT32_MAX;             // the scheduler's counters
-constexpr int64_t kMaxTmaExtent = INT32_MAX - 512;  // TMA coordinates, with room for a last tile
-constexpr int kMaxSplit = 8;                        // the largest portable cluster
+constexpr double kMaxUnits = INT32_MAX;  // the scheduler's counters
+constexpr int kMaxSplit = 8;             // the largest portable cluster
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32;
@@ -21,7 +20,7 @@ bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
 #ifndef FUSEDOPS_HOPPER
   return false;
 #endif
-  if (card.capability != 90 || s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMaxTmaExtent) return false;
+  if (card.capability != 90 || s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
   if (s.quantized()) return !is_float && (s.kind == Kind::kFp8) == (spec.family == Family::kHopperFp8);
   return (is_float && !s.tf32) == (spec.family == Family::kHopperSplit) && (!s.gated() || can_gate(spec.cols));
 }
