@@ -45,6 +45,27 @@ def one_small_entry_is_all_that_counts(a, b):
     b[0], b[2:] = 0, 0
 
 
+def _large_then_small(a, b, large):
+    """In every 64 of K, a has that many large values and then small ones, and b is zero where the first 12 meet it."""
+    place = torch.arange(len(b), device=a.device) % 64
+    a.uniform_(1.4, 1.49).mul_(torch.where(place < large, 1, 2.0**-39))
+    a[:, place == 12] /= 64
+    b.uniform_(1.9, 2)[place == 12] /= 64
+    b[place < 12] = 0
+
+
+def large_values_all_meet_zeros_of_an_even_column(a, b):
+    _large_then_small(a, b, 12)
+
+
+def one_modest_product_hides_the_small_values(a, b):
+    _large_then_small(a, b, 13)
+
+
+def long_lower_tail(a, b):
+    a.copy_(torch.nn.functional.gelu(3 * a))
+
+
 def subnormal_inputs(a, b):
     a *= 1e-41
     b *= 1e30

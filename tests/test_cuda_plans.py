@@ -38,6 +38,10 @@ CASES = [
     Case(2952, 3336, 136),
     Case(36000, 136, 136, activation="gelu"),  # several tiles share one copy of the right operand
     Case(1100, 520, 1096, b_layout="row"),
+    Case(160000, 72, 40),  # enough tiles to be dealt
+    Case(262, 202, 330),  # rows that start on four bytes, and outputs with whole steps at every misalignment
+    Case(390, 331, 134, a_layout="col", b_layout="row"),
+    Case(264, 136, 72, a_batch=(2,), transposed_out=True),
 ]
 
 

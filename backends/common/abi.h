@@ -64,6 +64,7 @@ struct MatmulProblem {
 struct MatmulExtension {
   // Gating: out = activation(z) * (a @ b_up). b_up has the shape and dtype of b. Excludes `c`.
   Matrix b_up;
+  void* up_product;  // takes a @ b_up, laid out and aligned as `out`; given exactly if `preactivation` is
   // Grouping (batch is 1): rows [offsets[g - 1], offsets[g]) of `a` meet matrix g of b, b_up, bias and alpha. Each
   // offset is clamped between the one before it and m. Rows past the last offset are zero in every output.
   const int32_t* offsets;

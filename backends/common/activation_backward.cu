@@ -82,9 +82,8 @@ __device__ __forceinline__ void walk(const Arguments& arguments, int64_t slot, i
   float slopes[kWidth];
   load_slopes(arguments, slot, slopes);
 
-  const int spacing = plan.walk_lanes, reach = plan.steps * spacing;
-  for (int left = plan.all_walked - first < reach ? plan.all_walked - first : reach; left > 0;
-       left -= kDepth * spacing) {
+  const int spacing = plan.walkers;
+  for (int64_t left = plan.all_walked - first; left > 0; left -= kDepth * spacing) {
     Pack<T, kWidth> grads[kDepth] = {}, saveds[kDepth] = {};
 #pragma unroll
     for (int pack = 0; pack < kDepth; ++pack) {
@@ -144,7 +143,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void activation_backward
   const uint32_t walk_lane = plan.fixed_lanes.take(fixed_lane);
   const int64_t slot = int64_t{tile} * plan.slots.value + own_slot;
   const int64_t fixed = int64_t{fixed_block} * plan.fixed_lanes.value + fixed_lane;
-  const int64_t first = walk_chunk * plan.steps * plan.walk_lanes + walk_lane;
+  const int64_t first = walk_chunk * plan.walk_lanes + walk_lane;
   const bool active = own_slot < plan.slots.value && lane < plan.lanes.value && slot < plan.all_slots;
 
   float sums[2 * kWidth] = {};

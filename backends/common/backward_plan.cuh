@@ -31,7 +31,7 @@ struct Plan {
   Operand grad, saved, dz;
   int64_t all_slots, all_fixed, all_walked;  // the axes' lengths, in packs
   Divisor slots, lanes, fixed_lanes;         // of a block; lanes = fixed_lanes * walk_lanes
-  int32_t walk_lanes, steps;                 // a lane takes `steps` packs
+  int32_t walk_lanes, walkers;               // of a block, and of all; the walkers take packs in turn
   Divisor tiles, fixed_blocks;               // blocks across the slots and the fixed axis
   int64_t chunks;                            // blocks that share a tile
 
@@ -79,8 +79,15 @@ inline void set_axes(const ActivationBackwardProblem& problem, Plan& plan, bool 
   plan.all_walked = walks_batches ? problem.batch : rows;
   const auto operand = [&](const Matrix& matrix) -> Operand {
     const int64_t row_stride = matrix.row_stride * pack_rows;
-    return {matrix.data, matrix.col_stride * pack_cols, walks_batches ? row_stride : matrix.batch_stride,
-            walks_batches ? matrix.batch_stride : row_stride};
+    const int64_t walk_stride = walks_batches ? matrix.batch_stride : row_stride;
+    Operand result{matrix.data, matrix.col_stride * pack_cols, walks_batches ? row_stride : matrix.batch_stride,
+                   walk_stride};
+    if (plan.rows_dense && matrix.data) {
+      // Walking backwards leaves in the cache the rows of dz that the next product starts with.
+      result.data = static_cast<char*>(matrix.data) + (plan.all_walked - 1) * walk_stride * size_of(matrix.dtype);
+      result.walk_stride = -walk_stride;
+    }
+    return result;
   };
   plan.grad = operand(problem.grad);
   plan.saved = operand(problem.saved);
@@ -105,6 +112,7 @@ inline int64_t shape_block(Plan& plan, int64_t slots, bool spans_fixed_axis) {
 
 inline Plan make_plan(ActivationBackwardProblem problem) {
   constexpr int64_t kSmallPacks = 1 << 17, kSmallRounds = 6;  // within these, a second launch costs more than it saves
+  constexpr int64_t kMostRounds = 1 << 12;                    // of one float32 sum
   constexpr int kSectorBytes = 32;
 
   merge_batches(problem);
@@ -131,11 +139,12 @@ inline Plan make_plan(ActivationBackwardProblem problem) {
     set_axes(problem, plan, walks_batches);
     rounds = shape_block(plan, slots, plan.rows_dense || walks_batches);
     const int64_t blocks = int64_t{plan.tiles.value} * plan.fixed_blocks.value;
-    const int64_t target_blocks = plan.width == 1 ? 2048 : 1024;  // a few rounds of a large card
-    walk_chunks = std::min<int64_t>(ceil_div(rounds, 2), ceil_div(target_blocks, blocks));
+    const int64_t target_blocks = plan.width == 1 ? 1024 : 512;  // what a large card runs at once
+    walk_chunks = std::clamp<int64_t>(target_blocks / blocks, 1, ceil_div(rounds, 2));
   }
-  plan.steps = std::min<int64_t>(ceil_div(rounds, walk_chunks), 1 << 12) * depth_for(plan.width);
-  plan.chunks = plan.fixed_blocks.value * ceil_div(plan.all_walked, int64_t{plan.steps} * plan.walk_lanes);
+  walk_chunks = std::max(walk_chunks, ceil_div(rounds, kMostRounds));
+  plan.walkers = walk_chunks * plan.walk_lanes;
+  plan.chunks = plan.fixed_blocks.value * walk_chunks;
   return plan;
 }
 

@@ -26,7 +26,11 @@ inline Layout layout_of(const Matrix& matrix, int64_t count, int64_t rows, int64
 // `matrix` is [batch, extent, depth].
 inline Operand operand_of(Matrix matrix, int64_t batch, int64_t extent, int64_t depth, void* up = nullptr) {
   const int64_t count = matrix.batch_stride ? batch : 1;
-  return {matrix, count, extent, layout_of(matrix, count, extent, depth, up), up};
+  const Layout layout = layout_of(matrix, count, extent, depth, up);
+  const int64_t lengths = is_col_dense(layout) ? matrix.col_stride | extent : matrix.row_stride | depth;
+  const uintptr_t bytes =
+      (lengths | matrix.batch_stride) * size_of(matrix.dtype) | reinterpret_cast<uintptr_t>(matrix.data);
+  return {matrix, count, extent, layout, layout != Layout::kStrided && bytes % 4 == 0, up};
 }
 
 // The job for a problem, without its operands.
@@ -42,6 +46,7 @@ inline Job job_of(const MatmulProblem& problem) {
   job.out_layout = layout_of(epilogue.out, problem.batch, problem.m, problem.n, epilogue.preactivation);
   // A single column is best stored as what the caller thinks it is: rows of one element.
   if (problem.n == 1 && is_col_dense(job.out_layout)) job.out_layout = Layout::kRowUnaligned;
+  job.terms_along_rows = lie_along_rows(has_terms(epilogue), false, job.out_layout);
   return job;
 }
 
@@ -51,7 +56,7 @@ inline void swap_sides(Job& job) {
   job.epilogue.out = transposed(job.epilogue.out);
   job.epilogue.c = transposed(job.epilogue.c);
   job.out_layout = transposed(job.out_layout);
-  job.terms_along_rows = job.epilogue.bias.data || job.epilogue.alpha.data;
+  job.terms_along_rows = lie_along_rows(has_terms(job.epilogue), true, job.out_layout);
 }
 
 }  // namespace fusedops

@@ -44,6 +44,13 @@ class TermBits {
   uint32_t bias_[kCount] = {}, slope_[kCount] = {};
 };
 
+__device__ __forceinline__ void prefetch_terms(const Epilogue& epilogue, int64_t batch, int64_t column) {
+  for (const Vector* vector : {&epilogue.bias, &epilogue.alpha}) {
+    const int64_t offset = (batch * vector->batch_stride + column * vector->stride) * size_of(vector->dtype);
+    if (vector->data) prefetch_l2(static_cast<const char*>(vector->data) + offset);
+  }
+}
+
 // The output elements that a thread holds: kGroups groups of kRows runs of kRun neighbours in a row.
 template <int kGroups, int kGroupStep, int kRows, int kRowStep, int kRun>
 struct Patch {
@@ -71,11 +78,11 @@ struct Patch {
     }
   }
 
-  __device__ __forceinline__ void store(const Job& job, const float (&v)[kCount], bool preactivation) const {
+  __device__ __forceinline__ void store(const Job& job, const float (&v)[kCount], int part) const {
     const Matrix& out = job.epilogue.out;
     with_element_type(out.dtype, [&](auto type) {
       using T = decltype(type);
-      T* data = static_cast<T*>(preactivation ? job.epilogue.preactivation : out.data);
+      T* data = static_cast<T*>(data_of(job, part));
       if constexpr (kRun == 4 && kGroups == 1) {
         if (job.out_layout == Layout::kRow && cols >= 4) {
           return walk(out, data, [&](int i, T* target, bool exists) {
@@ -105,11 +112,12 @@ __device__ constexpr bool has_half_form(Activation activation) {
 }
 
 // Turns the sums `v` of a patch into outputs. The kernel supplies
-//   for_each_term(body), which calls body(i, terms of value i);  gate(v), which multiplies by the up product if there
-//   is one;  and store(v, whether it is the pre-activation).
-template <typename Patch, typename ForEachTerm, typename Gate, typename Store>
-__device__ __forceinline__ void finish_values(const Epilogue& epilogue, const Patch& patch, float (&v)[Patch::kCount],
-                                              bool padding, ForEachTerm for_each_term, Gate gate, Store store) {
+//   for_each_term(body), which calls body(i, terms of value i);  fetch_up(v), which gives a gated job's up product;
+//   and store(v, part).
+template <bool kMayGate, typename Patch, typename ForEachTerm, typename FetchUp, typename Store>
+__device__ __forceinline__ void finish_values(const Job& job, const Patch& patch, float (&v)[Patch::kCount],
+                                              bool padding, ForEachTerm for_each_term, FetchUp fetch_up, Store store) {
+  const Epilogue& epilogue = job.epilogue;
   const auto update = [&](auto function) {
 #pragma unroll
     for (int i = 0; i < Patch::kCount; ++i) v[i] = function(v[i]);
@@ -123,11 +131,11 @@ __device__ __forceinline__ void finish_values(const Epilogue& epilogue, const Pa
       });
     });
   }
-  if (padding) clear(v);
+  const bool gated = kMayGate && job.right.up;
   // A loop, so that the code of the stores stands once.
 #pragma unroll 1
-  for (int preactivation = epilogue.preactivation != nullptr; preactivation >= 0; --preactivation) {
-    if (!preactivation && !padding) {
+  for (int part = !epilogue.preactivation ? kResult : gated ? kUpProduct : kPreactivation; part >= 0; --part) {
+    if (part == kResult) {
       with_activation(epilogue.activation, [&](auto tag) {
         constexpr Activation kActivation = decltype(tag)::value;
         if constexpr (kActivation == Activation::kPRelu) {
@@ -138,9 +146,18 @@ __device__ __forceinline__ void finish_values(const Epilogue& epilogue, const Pa
           update([](float z) { return activate<kActivation>(z, 0.0f); });
         }
       });
-      gate(v);
     }
-    store(v, preactivation);
+    float stored[Patch::kCount];
+    if (gated && part != kPreactivation) {
+      fetch_up(stored);
+#pragma unroll
+      for (int i = 0; i < Patch::kCount; ++i) stored[i] *= part == kResult ? v[i] : 1.0f;
+    } else {
+#pragma unroll
+      for (int i = 0; i < Patch::kCount; ++i) stored[i] = v[i];
+    }
+    if (padding) clear(stored);
+    store(stored, part);
   }
 }
 
@@ -155,8 +172,8 @@ struct Quads : Patch<1, 0, kRows, 1, 4> {
     term_bits.load(job.epilogue, terms_batch, [&](int i) { return min(first + i, last); });
   }
 
-  template <typename Gate>
-  __device__ __forceinline__ void finish(const Job& job, float (&v)[4 * kRows], bool padding, Gate gate) const {
+  template <bool kMayGate, typename FetchUp>
+  __device__ __forceinline__ void finish(const Job& job, float (&v)[4 * kRows], bool padding, FetchUp fetch_up) const {
     ColumnTerms terms[4];
     term_bits.decode(job.epilogue, terms);
     const auto for_each_term = [&](auto body) {
@@ -168,8 +185,8 @@ struct Quads : Patch<1, 0, kRows, 1, 4> {
         for (int i = 0; i < 4 * kRows; ++i) body(i, terms[i % 4]);
       }
     };
-    finish_values(job.epilogue, *this, v, padding, for_each_term, gate,
-                  [&](const auto& values, bool preactivation) { this->store(job, values, preactivation); });
+    finish_values<kMayGate>(job, *this, v, padding, for_each_term, fetch_up,
+                            [&](const auto& values, int part) { this->store(job, values, part); });
   }
 };
 

@@ -35,18 +35,36 @@ struct Operand : Matrix {
   int64_t count;  // distinct matrices: 1 when the batch shares one
   int64_t extent;
   Layout layout;
-  void* up;  // right operand of a gated product: a second matrix with the same strides
+  bool in_words;  // every run along its dense axis starts and ends on four bytes
+  void* up;       // right operand of a gated product: a second matrix with the same strides
 };
+
+inline bool has_terms(const Epilogue& epilogue) { return epilogue.bias.data || epilogue.alpha.data; }
+
+// Bias and alpha index the tile's rows in a swapped product. Absent ones run along the dense axis, which is quickest.
+constexpr bool lie_along_rows(bool has_terms, bool swapped, Layout out) {
+  return has_terms ? swapped : is_col_dense(out);
+}
 
 struct Job {
   int64_t batch, depth;
   Operand left, right;
   const int32_t* offsets;  // grouped products: see MatmulExtension
   int32_t groups;
+  bool groups_along_depth;  // as in fusedops_grouped_outer; each group is then a matrix of the batch
   Epilogue epilogue;
+  void* up_product;  // see MatmulExtension
   Layout out_layout;
-  bool terms_along_rows;  // bias and alpha index the tile's rows, as in a swapped product
+  bool terms_along_rows;  // see lie_along_rows
   bool tf32;
+  bool follows_repack;  // the last launch was a repack of the left operand that gates the next
 };
+
+// What a job stores. All are laid out as the result is.
+enum Part { kResult, kPreactivation, kUpProduct };
+
+constexpr void* data_of(const Job& job, int part) {
+  return part == kResult ? job.epilogue.out.data : part == kPreactivation ? job.epilogue.preactivation : job.up_product;
+}
 
 }  // namespace fusedops

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) join_slices_kernel(const __grid_cons
   for (int i = 0; i < 4; ++i) {
     for (int step = 1; step < kLanesPerQuad; step *= 2) v[i] += __shfl_xor_sync(kWholeWarp, v[i], step);
   }
-  if (lane == 0 && index < params.quads) quad.finish(job, v, false, [](auto&) {});
+  if (lane == 0 && index < params.quads) quad.finish</*kMayGate=*/false>(job, v, false, [](auto&) {});
 }
 
 }  // namespace

@@ -92,6 +92,11 @@ constexpr int residents(const KernelSpec& spec) {
   return spec.family == Family::kPortableFloat && spec.rows > 64 ? 1 : 2;
 }
 
+// Whether the kernel has two spare warps that can read an unaligned left operand (hopper/copier.cuh).
+constexpr bool has_copiers(const KernelSpec& spec) {
+  return is_hopper(spec) && !is_quantized(spec) && spec.teams == 2 && !spec.pingpong;
+}
+
 struct Card {
   int capability;  // 90 for Hopper
   int multiprocessors;
@@ -107,5 +112,11 @@ struct Plan {
   int swizzle;    // height, in clusters, of the bands that the tiles are walked in
   int stream;     // 1: the K of the tiles that would leave the last wave part empty is shared out evenly (stream-K)
 };
+
+// Whether a thread block that keeps to one column of tiles can keep its `blocks` of the right operand in shared memory.
+constexpr bool right_may_stay(const KernelSpec& spec, const Plan& plan, int64_t blocks, bool one_right_matrix) {
+  return !is_quantized(spec) && blocks <= spec.stages && one_right_matrix && !plan.stream &&
+         plan.slices * plan.split == 1;
+}
 
 }  // namespace fusedops

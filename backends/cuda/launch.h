@@ -17,6 +17,9 @@ namespace fusedops {
 
 constexpr int kMaxDevices = 64;
 
+// About as many blocks as can start before the previous kernel ends; later ones gain nothing from a prefetch.
+constexpr int kEarlyBlocks = 256;
+
 struct Launch : Context {
   Card card;
 
@@ -27,6 +30,9 @@ struct Launch : Context {
 };
 
 Status prepare_launch(const Context& context, Launch& launch);
+
+// A number that scratch memory all but surely does not hold, nor anything near it.
+uint64_t fresh_token();
 
 inline Status status_of(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
@@ -73,7 +79,8 @@ struct Repack {
 };
 
 // Copies up to two operands in one launch, and points them at the copies.
-Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int count);
+// With `gates_next`, the next kernel starts only once all work before this one is done, and so may run beside it.
+Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int count, bool gates_next = false);
 
 // Sums the `slices` float32 matrices that `partial` holds for each batch, in order, and runs the job's epilogue.
 Status join_slices(const Launch& launch, const Job& job, const Matrix& partial, int slices);

@@ -17,6 +17,8 @@ class Magnitudes {
   __device__ void include_in_largest(float value) { largest_ = fmaxf(largest_, fabsf(value)); }
   __device__ void include_in_smallest(float value) { smallest_ = min(smallest_, order(value)); }
   __device__ void include(float value) { include_in_largest(value), include_in_smallest(value); }
+  __device__ void forget_smallest() { smallest_ = ~0u; }
+  __device__ bool all_zero() const { return largest_ == 0.0f; }
 
   // Shares the largest among each kLanes neighbouring lanes.
   template <int kLanes>

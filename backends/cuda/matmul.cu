@@ -38,14 +38,15 @@ Status launch_in_slices(const Launch& launch, const Job& job, const Plan& plan) 
   return join_slices(launch, job, partial, plan.slices);
 }
 
-Status make_readable(const Launch& launch, Job& job, const KernelSpec& spec) {
+Status make_readable(const Launch& launch, Job& job, const Mapping& mapping) {
   Repack wishes[2];
   int count = 0;
   for (Operand* operand : {&job.left, &job.right}) {
-    const Layout wanted = readable_layout(spec, job.tf32, operand == &job.right, operand->layout);
+    const Layout wanted = mapping.layout_as_read(operand == &job.right);
     if (wanted != operand->layout) wishes[count++] = {operand, wanted};
   }
-  return count ? repack(launch, job.depth, wishes, count) : nullptr;
+  job.follows_repack = count && mapping.spec.family == Family::kHopperSplit;
+  return count ? repack(launch, job.depth, wishes, count, job.follows_repack) : nullptr;
 }
 
 // Gathers a's rows, and gives the gate and up matrices the same strides if they lack them.
@@ -72,37 +73,17 @@ Status describe_operands(const Launch& launch, const MatmulProblem& problem, con
   return nullptr;
 }
 
-bool is_heavy(const Epilogue& epilogue) {
-  const bool linear = epilogue.activation == Activation::kPRelu || epilogue.activation == Activation::kRelu;
-  return !linear || epilogue.c.data || epilogue.preactivation;
-}
-
-Signature signature_of(const Job& job) {
-  const Kind kind = job.offsets ? (job.right.up ? Kind::kGroupedGated : Kind::kGrouped)
-                                : (job.right.up ? Kind::kGated : Kind::kPlain);
-  return {job.left.dtype,
-          job.epilogue.out.dtype,
-          job.tf32,
-          job.offsets ? job.groups : job.batch,
-          job.left.extent,
-          job.right.extent,
-          job.depth,
-          job.left.layout,
-          transposed(job.right.layout),
-          job.out_layout,
-          kind,
-          is_heavy(job.epilogue)};
-}
-
 Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension) {
   Job job = job_of(problem);
   job.offsets = extension.offsets;
   job.groups = extension.groups;
+  job.up_product = extension.up_product;
   FUSEDOPS_TRY(describe_operands(launch, problem, extension, job));
   Plan plan;
-  FUSEDOPS_TRY(choose_plan(signature_of(job), launch.device, launch.card, plan));
+  const Signature signature = signature_of(job);
+  FUSEDOPS_TRY(choose_plan(signature, launch.device, launch.card, plan));
   if (plan.swap) swap_sides(job);
-  FUSEDOPS_TRY(make_readable(launch, job, kKernels[plan.kernel]));
+  FUSEDOPS_TRY(make_readable(launch, job, {signature, plan}));
   return plan.slices > 1 ? launch_in_slices(launch, job, plan) : launch_product(launch, job, plan);
 }
 
@@ -131,7 +112,8 @@ Status fusedops_matmul_extended(const MatmulProblem* problem, const MatmulExtens
       advance(matrix->data, kMaxBatch * matrix->batch_stride, matrix->dtype);
     }
     for (Vector* vector : {&e.bias, &e.alpha}) advance(vector->data, kMaxBatch * vector->batch_stride, vector->dtype);
-    advance(e.preactivation, kMaxBatch * e.out.batch_stride, e.out.dtype);
+    for (void** data : {&e.preactivation, &part_extension.up_product})
+      advance(*data, kMaxBatch * e.out.batch_stride, e.out.dtype);
   }
   return nullptr;
 }

@@ -94,18 +94,21 @@ __device__ __forceinline__ uint32_t pack(float first, float second) {
 }
 
 // Predicated accesses, for which the compiler would branch. A load that does not happen gives zero.
-template <typename T>
+template <bool kPastL1 = false, typename T>
 __device__ __forceinline__ T load_if(bool wanted, const T* source) {
   std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t> bits = 0;
+#define FUSEDOPS_LOAD_IF(KIND, REGISTER)                                                    \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global" KIND " %0, [%1];\n}" \
+               : REGISTER(bits)                                                             \
+               : "l"(source), "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b16 %0, [%1];\n}"
-                 : "+h"(bits)
-                 : "l"(source), "r"(int{wanted}));
+    FUSEDOPS_LOAD_IF(".b16", "+h");
+  } else if constexpr (kPastL1) {
+    FUSEDOPS_LOAD_IF(".cg.b32", "+r");
   } else {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b32 %0, [%1];\n}"
-                 : "+r"(bits)
-                 : "l"(source), "r"(int{wanted}));
+    FUSEDOPS_LOAD_IF(".b32", "+r");
   }
+#undef FUSEDOPS_LOAD_IF
   return reinterpret_cast<const T&>(bits);
 }
 
@@ -116,14 +119,26 @@ __device__ __forceinline__ void load_vector_if(bool wanted, uint32_t (&words)[4]
                : "l"(source), "r"(int{wanted}));
 }
 
+template <typename Bits>
+__device__ __forceinline__ void store_bits_if(bool wanted, void* target, Bits bits) {
+#define FUSEDOPS_STORE_IF(STORE, ...)                                                                                \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global" STORE ";\n}" ::"l"(target), "r"(int{wanted}), \
+               __VA_ARGS__)
+  if constexpr (sizeof(Bits) == 2) FUSEDOPS_STORE_IF(".b16 [%0], %2", "h"(bits));
+  if constexpr (sizeof(Bits) == 4) FUSEDOPS_STORE_IF(".b32 [%0], %2", "r"(bits));
+  if constexpr (sizeof(Bits) == 8) FUSEDOPS_STORE_IF(".v2.b32 [%0], {%2, %3}", "r"(bits.x), "r"(bits.y));
+  if constexpr (sizeof(Bits) == 16) {
+    FUSEDOPS_STORE_IF(".v4.b32 [%0], {%2, %3, %4, %5}", "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+  }
+#undef FUSEDOPS_STORE_IF
+}
+
 template <typename T>
 __device__ __forceinline__ void store_if(bool wanted, T* target, float value) {
   if constexpr (sizeof(T) == 2) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}" ::"l"(target),
-                 "h"(uint16_t(pack<T>(value, 0.0f))), "r"(int{wanted}));
+    store_bits_if(wanted, target, uint16_t(pack<T>(value, 0.0f)));
   } else {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}" ::"l"(target), "f"(value),
-                 "r"(int{wanted}));
+    store_bits_if(wanted, target, __float_as_uint(value));
   }
 }
 

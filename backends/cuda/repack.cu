@@ -1,92 +1,170 @@
 // Copies operands that a kernel cannot read where they lie into rows that start on 16 bytes.
+// What pads a row is never used, so it may hold anything.
+#include "../common/divisor.cuh"
+#include "../common/epilogue.cuh"
 #include "launch.h"
 #include "ptx.cuh"
 
 namespace fusedops {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kMaxCopies = 3;  // left, right and up
+constexpr int kThreads = 256, kPerThread = 4;  // vectors of 16 bytes
+constexpr int kMaxCopies = 3;                  // left, right and up
 
 // Sources and targets are [count, outer, inner]; a target is dense along inner.
 struct Copy {
   Matrix source;
+  const char* source_end;
   uint4* target;
-  int64_t count, outer, inner, pitch;  // pitch in 16-byte vectors
+  int64_t inner, pitch, vectors;  // the last two in vectors
+  // Neighbouring lanes take a run of a row's vectors, then go down the rows: all of them, or the two of one sector if
+  // the source is dense along outer.
+  WideDivisor run, outer, runs;
   const int64_t* row_index;
   int64_t source_rows;
+  uint32_t first_block;
 };
 
 struct Params {
   Copy copies[kMaxCopies];
+  int count;
+  bool gates_next;
 };
 
-template <typename Element, typename Index>
-__device__ void copy_vectors(const Copy& copy) {
-  constexpr int kWidth = 16 / sizeof(Element);
-  const Index outer_size = copy.outer, pitch = copy.pitch, total = copy.count * copy.outer * copy.pitch;
-  // Neighbouring lanes read along the source's dense axis, and two of them fill a 32-byte sector of the target.
-  const bool transposing = copy.source.row_stride == 1 && copy.source.col_stride != 1 && pitch % 2 == 0;
-  const Index run = transposing ? 2 : pitch, runs = pitch / run;
-  for (Index index = Index{blockIdx.x} * kThreads + threadIdx.x; index < total; index += Index{gridDim.x} * kThreads) {
-    const Index line = index / run, outer = line % outer_size, sheet = line / outer_size;
-    const Index batch = sheet / runs, vector = sheet % runs * run + index % run;
-    int64_t row = outer, valid = copy.inner - int64_t(vector) * kWidth;
-    if (copy.row_index) {
-      row = copy.row_index[outer];
-      if (row < 0 || row >= copy.source_rows) valid = row = 0;
-    }
-    const Element* source = static_cast<const Element*>(copy.source.data) + batch * copy.source.batch_stride +
-                            row * copy.source.row_stride + int64_t(vector) * kWidth * copy.source.col_stride;
-    alignas(16) Element values[kWidth];
+// The 16 bytes from byte `start` of `window` on. `start` is even, and under 16.
+__device__ __forceinline__ uint4 shifted(uint32_t (&window)[8], uint32_t start) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[i] = i < valid ? source[i * copy.source.col_stride] : 0;
-    copy.target[(int64_t(batch) * outer_size + outer) * pitch + vector] = reinterpret_cast<const uint4&>(values);
+  for (int i = 0; i < 6; ++i) window[i] = start & 8 ? window[i + 2] : window[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) window[i] = start & 4 ? window[i + 1] : window[i];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) window[i] = __funnelshift_r(window[i], window[i + 1], start * 8);
+  return {window[0], window[1], window[2], window[3]};
+}
+
+template <typename Element, typename Index>
+__device__ __forceinline__ void copy_vectors(const Copy& copy, bool gates_next) {
+  constexpr int kWidth = 16 / sizeof(Element);
+  const Element* sources[kPerThread];
+  uint4* targets[kPerThread];
+  int valid[kPerThread];  // elements, or -1 where there is nothing to write
+  const int64_t step = copy.source.col_stride;
+  if (copy.row_index) await_previous_kernel();
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    const Index index = (Index{blockIdx.x - copy.first_block} * kPerThread + i) * kThreads + threadIdx.x;
+    Index vector = index, outer = copy.run.as<Index>().take(vector), run = copy.outer.as<Index>().take(outer);
+    const Index batch = copy.runs.as<Index>().take(run);
+    vector += run * Index(copy.run.value);
+    int64_t row = outer;
+    valid[i] = index < copy.vectors ? max(min(copy.inner - int64_t(vector) * kWidth, int64_t{kWidth}), int64_t{0}) : -1;
+    if (copy.row_index && valid[i] > 0) {
+      row = copy.row_index[outer];
+      if (row < 0 || row >= copy.source_rows) valid[i] = row = 0;
+    }
+    sources[i] = static_cast<const Element*>(copy.source.data) + batch * copy.source.batch_stride +
+                 row * copy.source.row_stride + int64_t(vector) * kWidth * step;
+    targets[i] = copy.target + ((batch * Index(copy.outer.value) + outer) * Index(copy.pitch) + vector);
+    if (valid[i] > 0 && blockIdx.x < 2 * kEarlyBlocks) prefetch_l2(sources[i]);
+  }
+  if (gates_next) await_previous_kernel();
+  admit_next_kernel();
+  await_previous_kernel();
+
+  // A dense source comes in the two aligned vectors round each of ours, unless they would reach past its end.
+  bool in_windows = step == 1;
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i)
+    in_windows &= valid[i] <= 0 || reinterpret_cast<const char*>(sources[i]) + 32 <= copy.source_end;
+  if (in_windows) {
+    uint32_t windows[kPerThread][2][4];
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      const uintptr_t address = reinterpret_cast<uintptr_t>(sources[i]);
+      const uint4* first = reinterpret_cast<const uint4*>(address / 16 * 16);
+      load_vector_if(valid[i] > 0, windows[i][0], first);
+      load_vector_if(valid[i] > 0 && address % 16, windows[i][1], first + 1);
+    }
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      store_bits_if(
+          valid[i] >= 0, targets[i],
+          shifted(reinterpret_cast<uint32_t (&)[8]>(windows[i]), reinterpret_cast<uintptr_t>(sources[i]) % 16));
+    }
+  } else {
+    Element values[kPerThread][kWidth];
+#pragma unroll
+    for (int i = 0; i < kPerThread * kWidth; ++i) {
+      values[i / kWidth][i % kWidth] = load_if(i % kWidth < valid[i / kWidth], sources[i / kWidth] + i % kWidth * step);
+    }
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      uint4 vector;
+      memcpy(&vector, values[i], sizeof vector);
+      store_bits_if(valid[i] >= 0, targets[i], vector);
+    }
   }
 }
 
-template <typename Element>
+// 32-bit indices are several times cheaper.
+template <typename Element, typename Index>
 __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ Params params) {
-  follow_previous_kernel();
-  const Copy& copy = params.copies[blockIdx.y];
-  if (copy.count * copy.outer * copy.pitch < INT32_MAX) {
-    copy_vectors<Element, uint32_t>(copy);  // 32-bit division is several times cheaper
-  } else {
-    copy_vectors<Element, uint64_t>(copy);
-  }
+  int which = 0;
+  while (which + 1 < params.count && blockIdx.x >= params.copies[which + 1].first_block) ++which;
+  copy_vectors<Element, Index>(params.copies[which], params.gates_next);
+}
+
+Copy copy_of(const Matrix& source, int64_t count, int64_t outer, int64_t inner, const Repack& wish) {
+  const int element = size_of(source.dtype);
+  const int64_t pitch = std::max<int64_t>(repacked_pitch(inner * element) / 16, 1);
+  const int64_t run = source.row_stride == 1 && source.col_stride != 1 && pitch % 2 == 0 ? 2 : pitch;
+  const int64_t last = offset_of(source, count - 1, (wish.row_index ? wish.source_rows : outer) - 1, inner - 1);
+  return {source,
+          static_cast<const char*>(source.data) + (last + 1) * element,
+          nullptr,
+          inner,
+          pitch,
+          count * outer * pitch,
+          WideDivisor::of(run),
+          WideDivisor::of(std::max<int64_t>(outer, 1)),
+          WideDivisor::of(pitch / run),
+          wish.row_index,
+          wish.source_rows};
 }
 
 }  // namespace
 
-Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int count) {
+Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int count, bool gates_next) {
   const int element = size_of(wishes->operand->dtype);
   Params params;
-  unsigned copies = 0;
-  int64_t most_vectors = 1;
+  params.count = 0, params.gates_next = gates_next;
+  int64_t blocks = 0;
   for (const Repack* wish = wishes; wish < wishes + count; ++wish) {
     Operand& operand = *wish->operand;
     const bool by_rows = wish->layout == Layout::kRow;
     const int64_t outer = by_rows ? operand.extent : depth, inner = by_rows ? depth : operand.extent;
-    const int64_t pitch = repacked_pitch(inner * element) / 16, vectors = operand.count * outer * pitch;
     for (void** data : {&operand.data, &operand.up}) {
       if (!*data) continue;
       Matrix source = by_rows ? static_cast<Matrix>(operand) : transposed(operand);
       source.data = *data;
-      FUSEDOPS_TRY(launch.scratch(std::max<int64_t>(vectors, 1) * 16, *data));
-      params.copies[copies++] = {source,          static_cast<uint4*>(*data), operand.count, outer, inner, pitch,
-                                 wish->row_index, wish->source_rows};
+      Copy& copy = params.copies[params.count++] = copy_of(source, operand.count, outer, inner, *wish);
+      FUSEDOPS_TRY(launch.scratch(std::max<int64_t>(copy.vectors, 1) * 16, *data));
+      copy.target = static_cast<uint4*>(*data), copy.first_block = blocks;
+      blocks += ceil_div(copy.vectors, kThreads * kPerThread);
     }
-    const int64_t stride = pitch * 16 / element;
+    const int64_t stride = repacked_pitch(inner * element) / element;
     operand.batch_stride = operand.count > 1 ? outer * stride : 0;
     operand.row_stride = by_rows ? stride : 1;
     operand.col_stride = by_rows ? 1 : stride;
     operand.layout = wish->layout;
-    most_vectors = std::max(most_vectors, vectors);
   }
-  const unsigned blocks = std::min<int64_t>(ceil_div(most_vectors, kThreads), 32 * launch.card.multiprocessors);
-  const Geometry geometry{dim3(blocks, copies), kThreads};
-  return element == 2 ? launch_kernel<repack_kernel<uint16_t>>(launch, geometry, params)
-                      : launch_kernel<repack_kernel<uint32_t>>(launch, geometry, params);
+  if (!blocks) return nullptr;
+  const Geometry geometry{static_cast<unsigned>(blocks), kThreads};
+  const auto run = [&](auto index) {
+    return element == 2 ? launch_kernel<repack_kernel<uint16_t, decltype(index)>>(launch, geometry, params)
+                        : launch_kernel<repack_kernel<uint32_t, decltype(index)>>(launch, geometry, params);
+  };
+  return blocks * kThreads * kPerThread < INT32_MAX ? run(uint32_t{}) : run(uint64_t{});
 }
 
 }  // namespace fusedops

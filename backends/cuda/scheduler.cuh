@@ -15,6 +15,7 @@ struct Tile {
   int right_batch;          // of the right operand, bias and alpha: the batch or the group
   int out_batch;            // each slice of K is a batch of its own in the scratch output
   int first_block, blocks;  // of K, in pipeline stages
+  int skipped_depth;        // before block 0, where groups lie along K
   int takes_over;           // stream-K: from this many clusters before ours, which have the earlier parts of K
   bool hands_over;          // stream-K: a later cluster finishes the tile
   bool padding;             // rows that belong to no group, to be zeroed
@@ -28,18 +29,22 @@ __device__ inline bool prefetches_right(const Job& job, const Tile& tile) {
   return tile.row == 0 && (tile.batch == 0 || job.right.count > 1);
 }
 
+__host__ __device__ inline bool groups_along_rows(const Job& job) { return job.offsets && !job.groups_along_depth; }
+
 struct Schedule {
   uint32_t units;  // tiles, or pairs of them under multicast; an upper bound for grouped products
   int tile_rows, tile_cols, multicast, split;
   int blocks_per_part, longer_parts;  // K is cut into slices * split parts; the first few take one block more
   uint32_t last_band;
-  Divisor cluster, units_per_matrix, units_per_band, band_height, last_band_height, slices, col_tiles;
+  Divisor cluster, units_per_matrix, units_per_band, band_height, last_band_height, slices, col_tiles, row_unit,
+      depth_unit;
   uint32_t streamers = 0, blocks_per_streamer = 0, longer_streamers = 0;
   Divisor blocks_per_tile = {};
 
   static Schedule of(const Job& job, const Plan& plan, int tile_rows, int tile_cols, int block_depth) {
     if (job.right.up) tile_cols /= 2;
-    const int64_t height = ceil_div(job.left.extent, tile_rows * plan.multicast) + (job.offsets ? job.groups : 0);
+    const int64_t height =
+        ceil_div(job.left.extent, tile_rows * plan.multicast) + (groups_along_rows(job) ? job.groups : 0);
     const int64_t width = ceil_div(job.right.extent, tile_cols);
     const int64_t band = std::min<int64_t>(plan.swizzle, height), last_band = (height - 1) / band;
     const int64_t blocks = ceil_div(job.depth, block_depth), parts = plan.slices * plan.split;
@@ -57,7 +62,9 @@ struct Schedule {
             Divisor::of(band),
             Divisor::of(height - last_band * band),
             Divisor::of(plan.slices),
-            Divisor::of(width)};
+            Divisor::of(width),
+            Divisor::of(tile_rows),
+            Divisor::of(block_depth)};
   }
 
   // Takes the tiles of a last, partial wave of `clusters` off `units`, and shares their blocks of K out evenly.
@@ -75,6 +82,9 @@ struct Schedule {
   }
 };
 
+// Keeps the usual path in one piece: a jump to code that has not run yet costs over a hundred cycles.
+__device__ __forceinline__ bool rarely(bool condition) { return __builtin_expect(condition, false); }
+
 class Scheduler {
  public:
   __device__ Scheduler(const Job& job, const Schedule& schedule) : job_(job), schedule_(schedule), rank_(blockIdx.x) {
@@ -85,11 +95,14 @@ class Scheduler {
   // This block's place in its cluster.
   __device__ int rank() const { return rank_; }
 
+  // Chooses the next tile, in place of the fixed order.
+  __device__ void go_to(uint32_t unit) { unit_ = unit; }
+
   __device__ bool next(Tile& tile) {
-    tile.takes_over = tile.hands_over = 0;
-    if (unit_ >= schedule_.units) return next_streamed(tile);
+    tile.takes_over = tile.hands_over = tile.skipped_depth = 0;
+    if (rarely(unit_ >= schedule_.units)) return next_streamed(tile);
     uint32_t slice = 0;
-    if (!job_.offsets) {
+    if (!rarely(groups_along_rows(job_))) {
       slice = locate_in_batch(tile, unit_);
     } else if (!locate_in_groups(tile)) {
       return false;
@@ -97,6 +110,7 @@ class Scheduler {
     const int part = slice * schedule_.split + (schedule_.split > 1 ? rank_ : 0);
     tile.first_block = part * schedule_.blocks_per_part + min(part, schedule_.longer_parts);
     tile.blocks = schedule_.blocks_per_part + (part < schedule_.longer_parts);
+    if (rarely(job_.groups_along_depth)) limit_to_group(tile);
     unit_ += schedule_.cluster.quotient(gridDim.x);
     return true;
   }
@@ -139,12 +153,11 @@ class Scheduler {
     const int rows = job_.left.extent;
     uint32_t height;
     while (true) {
-      height = static_cast<uint32_t>(group_end_ - group_begin_ + schedule_.tile_rows - 1) / schedule_.tile_rows;
+      height = schedule_.row_unit.quotient(group_end_ - group_begin_ + schedule_.tile_rows - 1);
       if (unit_ - group_unit_ < height * schedule_.col_tiles.value) break;
       if (group_ == job_.groups) return false;
       group_unit_ += height * schedule_.col_tiles.value;
-      group_begin_ = group_end_;
-      group_end_ = ++group_ < job_.groups ? min(max(job_.offsets[group_], group_begin_), rows) : rows;
+      enter_next_group(rows);
     }
     const uint32_t index = unit_ - group_unit_;
     tile.row = group_begin_ + index % height * schedule_.tile_rows;
@@ -154,6 +167,20 @@ class Scheduler {
     tile.padding = group_ == job_.groups;
     tile.right_batch = tile.padding ? 0 : group_;
     return true;
+  }
+
+  // The tile's group is the last rows of matrix number `group_end_` (see by_group_ends). An empty one reads zeros.
+  __device__ void limit_to_group(Tile& tile) {
+    while (group_ < tile.batch) enter_next_group(job_.depth);
+    const int depth = group_end_ - group_begin_;
+    tile.batch = tile.right_batch = group_end_;
+    tile.skipped_depth = job_.depth - depth;
+    tile.blocks = schedule_.depth_unit.quotient(max(depth - 1, 0)) + 1;
+  }
+
+  __device__ void enter_next_group(int limit) {
+    group_begin_ = group_end_;
+    group_end_ = ++group_ < job_.groups ? min(max(job_.offsets[group_], group_begin_), limit) : limit;
   }
 
   const Job& job_;

@@ -26,13 +26,7 @@ class Products {
     problem.epilogue.scale = 1;
     problem.epilogue.out = {results[0].data, problem.m * problem.n, problem.n, 1, *results[0].dtype};
     problem.epilogue.preactivation = results[1].data;
-    call_.check(fusedops_matmul_extended(&problem, &extension, call_.context()));
-    if (!results[2]) return;
-    const Matrix out = problem.epilogue.out;
-    problem.b = std::exchange(extension.b_up, {});
-    problem.epilogue = {Activation::kNone, /*scale=*/1};
-    problem.epilogue.out = out;
-    problem.epilogue.out.data = results[2].data;
+    extension.up_product = results[2].data;
     call_.check(fusedops_matmul_extended(&problem, &extension, call_.context()));
   }
 
@@ -97,8 +91,8 @@ std::array<Tensor, 3> grouped_matmul(const Tensor& a, const Tensor& b, const Ten
   }
   const Call call(device);
   Products products(call, {problem.m, n}, float32_out ? DType::kFloat32 : *a.dtype, bool(b_up), keep);
-  products.run(problem, {matrix_of(b_up), static_cast<const int32_t*>(offsets.data), static_cast<int32_t>(groups),
-                         static_cast<const int64_t*>(row_index.data), a.size(0)});
+  products.run(problem, {matrix_of(b_up), nullptr, static_cast<const int32_t*>(offsets.data),
+                         static_cast<int32_t>(groups), static_cast<const int64_t*>(row_index.data), a.size(0)});
   return std::move(products.results);
 }
 

@@ -1,6 +1,8 @@
-// The weight gradient of a grouped product: the portable kernel's block, on the part of K that its group owns.
+// The weight gradient of a grouped product. Halves run on a Hopper kernel where there is one. The rest is the portable
+// kernel's block, on the part of K that its group owns.
 #include "../../common/launch.cuh"
 #include "../describe.h"
+#include "../planner/planner.h"
 #include "../portable/kernel.cuh"
 #include "abi.h"
 
@@ -65,6 +67,15 @@ Status fusedops_grouped_outer(const MatmulProblem* problem, const int32_t* offse
     const Repack wish{operand, Layout::kCol};
     if (operand->layout != Layout::kCol && job.depth > 0) FUSEDOPS_TRY(repack(launch, job.depth, &wish, 1));
   }
+#ifdef FUSEDOPS_HOPPER
+  if (problem->a.dtype != DType::kFloat32 && job.depth < kMax32BitExtent) {
+    Job grouped = job;
+    grouped.offsets = offsets, grouped.groups = job.batch, grouped.groups_along_depth = true;
+    Plan plan;
+    FUSEDOPS_TRY(choose_plan(signature_of(grouped), launch.device, launch.card, plan));
+    if (is_hopper(kKernels[plan.kernel])) return launch_hopper(launch, grouped, plan);
+  }
+#endif
   return for_element_type(problem->a.dtype, [&](auto type) -> Status {
     using T = decltype(type);
     using B = portable::OuterBlock<T>;

@@ -1,48 +1,50 @@
 // From a warp's sums to global memory. Warps work alone here: each has its own 16 rows and staging buffers.
-//
-// A step is 16 rows by some columns. Value i of a lane lies in row lane / 4 + 8 * (i / 2 % 2) and in
-// column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
 #include "../finish.cuh"
 #include "../launch.h"
-#include "pipeline.cuh"
+#include "staged_store.cuh"
 #include "unrolled.h"
 
 namespace fusedops::hopper {
 
 struct Output {
-  CUtensorMap maps[2];  // result and pre-activation
+  CUtensorMap maps[3];  // of each Part
   bool staged;          // rows are dense, so stores go through a staging buffer
   bool bulk;            // and they are aligned, so the TMA unit can empty it
+  bool whole_tiles;     // the unrolled form does all; else it leaves steps at the edges to the general one
   int unrolled;         // index into kUnrolled, or -1
 };
+
+inline void store_by_group_ends(Job& job) {
+  Epilogue& epilogue = job.epilogue;
+  for (void** data : {&epilogue.preactivation, &job.up_product}) {
+    Matrix matrix = epilogue.out;
+    matrix.data = *data;
+    *data = by_group_ends(matrix, job.left.extent).data;
+  }
+  for (Matrix* matrix : {&epilogue.out, &epilogue.c}) *matrix = by_group_ends(*matrix, job.left.extent);
+}
 
 template <typename S>
 Status encode_output(Output& output, const Job& job, const Plan& plan) {
   const Epilogue& epilogue = job.epilogue;
   output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
   output.bulk = output.staged && job.out_layout == Layout::kRow;
-  const Unrolled wanted{epilogue.activation,
-                        is_col_dense(job.out_layout) ? Store::kTransposed
-                        : output.bulk                ? Store::kBulk
-                                                     : Store::kCopied,
+  const Unrolled wanted{epilogue.activation, store_for(job.out_layout), job.terms_along_rows,
                         epilogue.preactivation != nullptr, job.right.up != nullptr};
-  // Terms of an unrolled epilogue run along the output's dense axis. Of groups it knows only how to end them.
-  const bool terms_fit = wanted.store == Store::kTransposed
-                             ? job.terms_along_rows || !(epilogue.bias.data || epilogue.alpha.data)
-                             : !job.terms_along_rows;
-  const bool usual =
-      plan.split == 1 && !epilogue.c.data && terms_fit && (!job.offsets || wanted == kUnrolled[kBulkForm]);
-  output.unrolled = usual ? find_unrolled(wanted, S::kCols, S::kTeams, S::kBuffers, size_of(epilogue.out.dtype)) : -1;
+  output.unrolled = epilogue.c.data
+                        ? -1
+                        : find_unrolled(wanted, S::kSpec, job.out_layout, job.left.extent, size_of(epilogue.out.dtype));
+  output.whole_tiles = wanted.store != Store::kCopied;
   if (!output.bulk) return nullptr;
   const int row_bytes = output.unrolled >= 0 ? 128 : 32 * size_of(epilogue.out.dtype);
   Matrix matrix = epilogue.out;
-  const int64_t count = job.batch * plan.slices;
-  FUSEDOPS_TRY(encode_map(output.maps[0], matrix, count, job.left.extent, job.right.extent, 16, row_bytes));
-  matrix.data = epilogue.preactivation;
-  return matrix.data ? encode_map(output.maps[1], matrix, count, job.left.extent, job.right.extent, 16, row_bytes)
-                     : nullptr;
+  const int64_t count = groups_along_rows(job) ? job.left.extent + 1 : job.batch * plan.slices;
+  for (int part = kResult; part <= kUpProduct && (matrix.data = data_of(job, part)); ++part) {
+    FUSEDOPS_TRY(encode_map(output.maps[part], matrix, count, job.left.extent, job.right.extent, 16, row_bytes));
+  }
+  return nullptr;
 }
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
@@ -52,79 +54,69 @@ class WarpEpilogue {
   static constexpr int kCount = kWidth / 2, kStepsPerBlock = S::kCols / kWidth, kSteps = S::kBlocks * kStepsPerBlock;
 
  public:
-  __device__ WarpEpilogue(const Job& job, const Output& output, const Consumer<Mainloop>& consumer, int split, int rank)
-      : job_(job), output_(output), consumer_(consumer), split_(split), rank_(rank) {}
+  __device__ WarpEpilogue(const Job& job, const Output& output, const Consumer<Mainloop>& consumer)
+      : job_(job), output_(output), consumer_(consumer) {}
 
-  // Leaves this block's part of K where the others of the cluster can read it: in the stages, which are now idle.
-  __device__ void share_sums(const Sums& sums) const {
-    if constexpr (!S::kPingPong) {
-      static_assert(S::kRows * S::kCols * 4 <= S::kStages * Mainloop::kStageBytes);
-      sync_threads(1, S::kTeams * 128);
-#pragma unroll
-      for (int i = 0; i < kSteps * kCount; i += 4) {
-        const float* v = &sums[i / (S::kCols / 2)][i % (S::kCols / 2)];
-        shared_sums(0)[i / 4 * 32] = {v[0], v[1], v[2], v[3]};
-      }
-      sync_cluster();
-    }
+  // `own` is this warp's part of the tile, or the piece of that which lies at the front of `sums`.
+  __device__ __forceinline__ void run(const Sums& sums, const Window& own, bool padding, const ColumnTerms* terms) {
+    const int form = padding ? -1 : output_.unrolled;
+    if (form < 0 || !output_.whole_tiles) run_general(sums, own, padding, terms, form >= 0);
+    if (form < 0) return;
+    if (job_.epilogue.out.dtype == DType::kFloat32) return run_unrolled<float, 0>(form, sums, own, terms);
+    if (job_.epilogue.out.dtype == DType::kFloat16) return run_unrolled<__half, 0>(form, sums, own, terms);
+    run_unrolled<__nv_bfloat16, 0>(form, sums, own, terms);
   }
 
-  __device__ void run(const Sums& sums, const Window& tile, bool padding, const ColumnTerms* terms) {
-    const Window own = tile.moved(consumer_.warp_row(), 0);
-    if (own.rows <= 0) return;
-    int form = output_.unrolled;
-    if (form == kBulkForm && job_.offsets && (own.rows < S::kBlocks * 64 - 48 || padding)) form = kCopiedForm;
-    if (form >= 0) {
-      return with_element_type(job_.epilogue.out.dtype,
-                               [&](auto type) { run_unrolled<decltype(type), 0>(form, sums, own, padding, terms); });
-    }
-    // The blocks of a cluster deal the steps out among them.
-    const int first = split() > 1 ? (rank_ + consumer_.warp * kSteps * (split() - 1)) % split() : 0;
-    // Not unrolled: every activation and way of storing then costs code for one step, not for the whole tile.
+  __device__ void drain() const { commit_stores(), await_store_reads<0>(); }
+
+ private:
+  // Not unrolled: every activation and way of storing then costs code for one step, not for the whole tile.
+  __device__ __forceinline__ void run_general(const Sums& sums, const Window& own, bool padding,
+                                              const ColumnTerms* terms, bool edges_only) {
+    const int whole_cols = edges_only ? own.cols & -(128 / size_of(job_.epilogue.out.dtype)) : 0;
+    if (whole_cols == own.cols && own.rows >= S::kBlocks * 64 - 48) return;
 #pragma unroll 1
-    for (int step = first; step < kSteps; step += split()) {
+    for (int step = 0; step < kSteps; ++step) {
       const int row = step / kStepsPerBlock * 64, col = step % kStepsPerBlock * kWidth;
       const Window at = own.moved(row, col);
-      if (at.rows <= 0 || at.cols <= 0) continue;
+      if (at.rows <= 0 || at.cols <= 0 || (at.rows >= 16 && col < whole_cols)) continue;
       const auto patch = lane_patch<kWidth>(at);
       float v[kCount];
-      fetch(v, sums, step);
+      pick<0, kSteps>(v, sums, step);
       const auto for_each_term = [&](auto body) {
-        if (!job_.terms_along_rows) return for_each_column_term<kCount>(terms + col, body);
-        const ColumnTerms* of_row = terms + consumer_.warp_row() + row + consumer_.lane / 4;
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) body(i, of_row[patch.row_of(i)]);
+        if (job_.terms_along_rows) return for_each_row_term<kCount>(terms + row, body);
+        for_each_column_term<kCount>(terms + col, body);
       };
-      const auto gate = [&](float (&values)[kCount]) {
-        if constexpr (can_gate(S::kCols)) {
-          if (!job_.right.up) return;
-          float up[kCount];
-          fetch(up, sums, step + kStepsPerBlock / 2);
-#pragma unroll
-          for (int i = 0; i < kCount; ++i) values[i] *= up[i];
-        }
-      };
-      const auto store = [&](const float (&values)[kCount], bool preactivation) {
+      const auto fetch_up = [&](float (&up)[kCount]) { pick<0, kSteps>(up, sums, step + kStepsPerBlock / 2); };
+      const auto store = [&](const float (&values)[kCount], int part) {
         if constexpr (S::kBuffers > 0) {
           if (output_.staged) {
             with_element_type(job_.epilogue.out.dtype, [&](auto type) {
               using T = decltype(type);
-              // The TMA unit clips at the edge of the tensor, but knows nothing of the end of a group.
-              store_staged<T>(values, at, preactivation, output_.bulk && (at.rows >= 16 || !job_.offsets));
+              // The maps suit the steps of the unrolled form, if there is one.
+              if (output_.bulk && output_.unrolled < 0) return store_bulk<T>(values, at, part);
+              copy_elements<Bits<T>, kWidth * sizeof(T)>(stage_for_copy<T>(values), corner<T>(at, part),
+                                                         job_.epilogue.out.row_stride, at, consumer_.lane);
             });
             return;
           }
         }
-        patch.store(job_, values, preactivation);
+        patch.store(job_, values, part);
       };
-      finish_values(job_.epilogue, patch, v, padding, for_each_term, gate, store);
+      finish_values<can_gate(S::kCols)>(job_, patch, v, padding, for_each_term, fetch_up, store);
     }
   }
 
-  __device__ void drain() const { await_store_reads<0>(); }
+  template <typename T>
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
 
- private:
-  __device__ int split() const { return S::kPingPong ? 1 : split_; }
+  template <int kValues, typename Body>
+  __device__ __forceinline__ void for_each_row_term(const ColumnTerms* terms, Body body) const {
+    const ColumnTerms* first = terms + consumer_.warp_row() + consumer_.lane / 4;
+    const ColumnTerms of_row[2] = {first[0], first[8]};
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) body(i, of_row[i / 2 % 2]);
+  }
 
   template <int kValues, typename Body>
   __device__ __forceinline__ void for_each_column_term(const ColumnTerms* terms, Body body) const {
@@ -136,94 +128,109 @@ class WarpEpilogue {
   }
 
   template <typename T, int kIndex>
-  __device__ __forceinline__ void run_unrolled(int form, const Sums& sums, const Window& own, bool padding,
+  __device__ __forceinline__ void run_unrolled(int form, const Sums& sums, const Window& own,
                                                const ColumnTerms* terms) {
     if constexpr (kIndex < kUnrolledCount) {
       constexpr Unrolled kForm = kUnrolled[kIndex];
-      if constexpr (has_unrolled(kForm, S::kCols, S::kTeams, S::kBuffers, sizeof(T))) {
+      if constexpr (has_unrolled(kForm, S::kSpec, sizeof(T))) {
         if (form == kIndex) {
           if constexpr (kForm.store == Store::kTransposed) {
             return run_transposed<T, kForm.activation>(sums, own, terms);
           } else {
-            return run_staged<T, kIndex>(sums, own, padding, terms);
+            return run_staged<T, kIndex>(sums, own, terms);
           }
         }
       }
-      run_unrolled<T, kIndex + 1>(form, sums, own, padding, terms);
+      run_unrolled<T, kIndex + 1>(form, sums, own, terms);
     }
   }
 
   template <typename T, int kIndex>
-  __device__ __forceinline__ void run_staged(const Sums& sums, const Window& own, bool padding,
-                                             const ColumnTerms* terms) {
+  __device__ __forceinline__ void run_staged(const Sums& sums, const Window& own, const ColumnTerms* terms) {
     constexpr Unrolled kForm = kUnrolled[kIndex];
     constexpr bool kBulk = kForm.store == Store::kBulk, kGated = kForm.gated;
     constexpr Activation kActivation = kForm.activation;
     constexpr int kValues = 64 / sizeof(T), kPerBlock = S::kCols / (kForm.gated ? 4 : 2) / kValues;
+    constexpr bool kRowTerms = kForm.terms_along_rows;
+    const int64_t row_stride = job_.epilogue.out.row_stride;
 #pragma unroll
-    for (int step = 0; step < S::kBlocks * kPerBlock; ++step) {
-      const int block = step / kPerBlock, col = step % kPerBlock * 2 * kValues;
-      const Window at = own.moved(block * 64, col);
-      float v[kValues];
-      for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
-        v[i] = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], column);
-      });
-      if (kForm.saves_preactivation) store_staged<T>(v, at, true, kBulk);
-      for_each_column_term<kValues>(terms + col, [&](int i, ColumnTerms column) {
-        v[i] = activate<kActivation, T>(v[i], column.slope);
-        if constexpr (kGated) v[i] *= sums[block][S::kCols / 4 + col / 2 + i];
-      });
-      if (!kBulk && padding) clear(v);
-      store_staged<T>(v, at, false, kBulk);
+    for (int block = 0; block < S::kBlocks; ++block) {
+      const RowShifter<Bits<T>> shifter(corner<T>(own.moved(block * 64, 0), kResult), row_stride, consumer_.lane);
+#pragma unroll
+      for (int step = 0; step < kPerBlock; ++step) {
+        const int col = step * 2 * kValues;
+        const Window at = own.moved(block * 64, col);
+        if (kBulk ? step > 0 && at.cols <= 0 : at.rows < 16 || at.cols < 2 * kValues) break;
+        const auto for_each_term = [&](auto body) {
+          kRowTerms ? for_each_row_term<kValues>(terms + block * 64, body)
+                    : for_each_column_term<kValues>(terms + col, body);
+        };
+        float v[kValues];
+        for_each_term(
+            [&](int i, ColumnTerms term) { v[i] = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], term); });
+        if (kForm.saves_preactivation) store_bulk<T>(v, at, kPreactivation);
+        if constexpr (kForm.saves_preactivation && kGated) {
+          store_bulk<T>(reinterpret_cast<const float (&)[kValues]>(sums[block][S::kCols / 4 + col / 2]), at,
+                        kUpProduct);
+        }
+        for_each_term([&](int i, ColumnTerms term) {
+          v[i] = activate<kActivation, T>(v[i], term.slope);
+          if constexpr (kGated) v[i] *= sums[block][S::kCols / 4 + col / 2 + i];
+        });
+        if constexpr (kBulk) {
+          store_bulk<T>(v, at, kResult);
+        } else {
+          shifter.copy(stage_for_copy<T>(v), step);
+        }
+      }
     }
   }
 
   template <typename T, Activation kActivation>
   __device__ __forceinline__ void run_transposed(const Sums& sums, const Window& own, const ColumnTerms* terms) {
+    constexpr int kRunCols = S::kCols < 64 ? S::kCols : 64;
     const Epilogue& epilogue = job_.epilogue;
     const Matrix out{epilogue.out.data, epilogue.out.batch_stride, 1, epilogue.out.col_stride};
 #pragma unroll
     for (int block = 0; block < S::kBlocks; ++block) {
-      const auto patch = lane_patch<S::kCols>(own.moved(block * 64, 0));
-      const ColumnTerms* first = terms + consumer_.warp_row() + block * 64 + consumer_.lane / 4;
-      const ColumnTerms of_row[2] = {first[0], first[8]};
-      patch.walk(out, static_cast<T*>(out.data), [&](int i, T* target, bool exists) {
-        const ColumnTerms row = of_row[i / 2 % 2];
-        store_if(exists, target, activate<kActivation, T>(scale_and_bias(epilogue, sums[block][i], row), row.slope));
-      });
+#pragma unroll
+      for (int col = 0; col < S::kCols; col += kRunCols) {
+        const Window at = own.moved(block * 64, col);
+        if (col > 0 && at.cols <= 0) break;
+        float v[kRunCols / 2];
+        for_each_row_term<kRunCols / 2>(terms + block * 64, [&](int i, ColumnTerms term) {
+          v[i] = activate<kActivation, T>(scale_and_bias(epilogue, sums[block][col / 2 + i], term), term.slope);
+        });
+        if constexpr (sizeof(T) == 4) {
+          lane_patch<kRunCols>(at).walk(out, static_cast<T*>(out.data),
+                                        [&](int i, T* target, bool exists) { store_if(exists, target, v[i]); });
+        } else {
+          store_columns(out, static_cast<T*>(out.data), v, at);
+        }
+      }
     }
+  }
+
+  // The lanes trade values until each has four rows of one column, so that every store fills whole sectors.
+  template <typename T, int kValues>
+  __device__ __forceinline__ void store_columns(const Matrix& out, T* data, const float (&v)[kValues],
+                                                const Window& at) const {
+    const int lane = consumer_.lane;
+    const bool lower = lane % 2;
+    const Window corner = at.moved(lower * 8 + lane % 4 / 2 * 4, lane / 4);
+    const Patch<kValues / 4, 8, 1, 0, 1> patch{corner.batch, corner.row, corner.col, corner.rows, corner.cols};
+    patch.walk(out, data, [&](int i, T* target, bool exists) {
+      const uint32_t above = transpose_matrix(pack<T>(v[4 * i], v[4 * i + 1]));
+      const uint32_t below = transpose_matrix(pack<T>(v[4 * i + 2], v[4 * i + 3]));
+      const uint32_t traded = __shfl_xor_sync(kWholeWarp, lower ? above : below, 1);
+      store_bits_if(exists, target, uint2{lower ? traded : above, lower ? below : traded});
+    });
   }
 
   template <int kCols>
   __device__ Patch<kCols / 8, 8, 2, 8, 2> lane_patch(const Window& step) const {
     const Window corner = step.moved(consumer_.lane / 4, consumer_.lane % 4 * 2);
     return {corner.batch, corner.row, corner.col, corner.rows, corner.cols};
-  }
-
-  __device__ float4* shared_sums(int step) const {
-    return reinterpret_cast<float4*>(consumer_.shared.stages) + (consumer_.warp * kSteps + step) * kCount * 8 +
-           consumer_.lane;
-  }
-
-  // The finished sums of a step: out of the registers, or joined from the cluster in the order of K.
-  __device__ __forceinline__ void fetch(float (&v)[kCount], const Sums& sums, int step) const {
-    if (split() == 1) return pick<0, kSteps>(v, sums, step);
-    constexpr int kAtOnce = S::kCols <= 64 || (S::kCols <= 128 && S::kTeams == 2) ? 4 : 2;  // as registers allow
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) v[i] = 0.0f;
-#pragma unroll 1
-    for (int first = 0; first < split(); first += kAtOnce) {
-      float4 parts[kAtOnce][kCount / 4] = {};
-#pragma unroll
-      for (int rank = 0; rank < kAtOnce; ++rank) {
-        if (first + rank >= split()) break;
-        const uint32_t remote = in_block(shared_address(shared_sums(step)), first + rank);
-#pragma unroll
-        for (int i = 0; i < kCount / 4; ++i) parts[rank][i] = load_from_cluster(remote + i * 512);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce * kCount; ++i) v[i % kCount] += (&parts[i / kCount][i % kCount / 4].x)[i % 4];
-    }
   }
 
   // Registers cannot be indexed at run time, so branch to the step's own moves.
@@ -243,72 +250,47 @@ class WarpEpilogue {
     }
   }
 
-  // Writes a step to the next staging buffer, in swizzled rows, and sends it on its way.
-  template <typename T, int kValues>
-  __device__ __forceinline__ void store_staged(const float (&v)[kValues], const Window& at, bool preactivation,
-                                               bool bulk) {
-    constexpr int kBytes = sizeof(T), kRowBytes = 2 * kValues * kBytes;
-    const int lane = consumer_.lane;
-    uint8_t* buffer = consumer_.shared.buffers + (consumer_.warp * S::kBuffers + buffer_) * kBufferBytes;
-    if constexpr (kBytes == 2) {
-      uint32_t pairs[kValues / 2];
-#pragma unroll
-      for (int i = 0; i < kValues / 2; ++i) pairs[i] = pack<T>(v[2 * i], v[2 * i + 1]);
-      const uint32_t row = shared_address(buffer) + swizzled<kRowBytes>(lane % 16, lane / 16 * 16);
-      await_buffer();
-#pragma unroll
-      for (int i = 0; i < kValues / 2; i += 4)
-        store_matrices(row ^ i * 8, pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
-    } else {
-      const uint32_t first = shared_address(buffer) + swizzled<kRowBytes>(lane / 4, lane % 4 * 8);
-      await_buffer();
-#pragma unroll
-      for (int i = 0; i < kValues; i += 2) store_pair((first ^ i / 4 * 32) + i / 2 % 2 * 8 * kRowBytes, v[i], v[i + 1]);
-    }
-    if (bulk) {
-      fence_for_bulk_copy();
-      __syncwarp();
-      store_box(output_.maps[preactivation], {at.col, at.row, at.batch}, shared_address(buffer));
-      buffer_ = (buffer_ + 1) % S::kBuffers;
-    } else {
-      __syncwarp();
-      copy_out<std::conditional_t<kBytes == 2, uint16_t, uint32_t>, kRowBytes>(buffer, at, preactivation);
-    }
-  }
-
-  __device__ void await_buffer() const {
-    await_store_reads<S::kBuffers - 1>();
-    __syncwarp();
-  }
-
-  // Empties a buffer into rows of any alignment, the lanes side by side along each.
-  template <typename Element, int kRowBytes>
-  __device__ __forceinline__ void copy_out(const uint8_t* buffer, const Window& at, bool preactivation) const {
+  template <typename T>
+  __device__ Bits<T>* corner(const Window& at, int part) const {
     const Epilogue& epilogue = job_.epilogue;
-    const int lane = consumer_.lane;
-    Element* line = static_cast<Element*>(preactivation ? epilogue.preactivation : epilogue.out.data) +
-                    at.batch * epilogue.out.batch_stride + at.row * epilogue.out.row_stride + at.col + lane;
-    constexpr int kPerLane = kRowBytes / sizeof(Element) / 32, kAtOnce = 4;
-#pragma unroll 1
-    for (int first = 0; first < (at.cols > 0 ? min(at.rows, 16) : 0); first += kAtOnce) {
-      Element values[kAtOnce * kPerLane];
-#pragma unroll
-      for (int i = 0; i < kAtOnce * kPerLane; ++i) {
-        const uint32_t byte = (i % kPerLane * 32 + lane) * sizeof(Element);
-        values[i] = *reinterpret_cast<const Element*>(buffer + swizzled<kRowBytes>(first + i / kPerLane, byte));
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce * kPerLane; ++i) {
-        if (first + i / kPerLane < at.rows && i % kPerLane * 32 + lane < at.cols) line[i % kPerLane * 32] = values[i];
-        if (i % kPerLane == kPerLane - 1) line += epilogue.out.row_stride;
-      }
-    }
+    return static_cast<Bits<T>*>(data_of(job_, part)) + at.batch * epilogue.out.batch_stride +
+           at.row * epilogue.out.row_stride + at.col;
+  }
+
+  template <typename T, int kValues>
+  __device__ __forceinline__ uint8_t* stage(const float (&v)[kValues]) const {
+    uint8_t* buffer = reinterpret_cast<uint8_t*>(&consumer_.shared) + offsetof(Shared<Mainloop>, buffers) +
+                      (consumer_.warp * S::kBuffers + buffer_ % S::kBuffers) * kBufferBytes -
+                      buffer_ / S::kBuffers * Shared<Mainloop>::kBuffersBytes;
+    stage_step<T>(buffer, v, consumer_.lane, [&] {
+      if (!consumer_.staging.doubles_buffers) await_store_reads<S::kBuffers - 1>();
+      if (consumer_.staging.doubles_buffers && buffer_ == 0) await_store_reads<0>();
+      __syncwarp();
+    });
+    return buffer;
+  }
+
+  template <typename T, int kValues>
+  __device__ __forceinline__ const uint8_t* stage_for_copy(const float (&v)[kValues]) const {
+    const uint8_t* buffer = stage<T>(v);
+    __syncwarp();
+    return buffer;
+  }
+
+  template <typename T, int kValues>
+  __device__ __forceinline__ void store_bulk(const float (&v)[kValues], const Window& at, int part) {
+    const uint8_t* buffer = stage<T>(v);
+    fence_for_async_reads();
+    __syncwarp();
+    store_box(output_.maps[part], {at.col, at.row, at.batch}, shared_address(buffer));
+    buffer_ = buffer_ + 1 & (S::kBuffers << consumer_.staging.doubles_buffers) - 1;
+    // A commit takes a place in the TMA unit's short queue, as a store does.
+    if (!consumer_.staging.doubles_buffers || buffer_ == 0) commit_stores();
   }
 
   const Job& job_;
   const Output& output_;
   const Consumer<Mainloop>& consumer_;
-  const int split_, rank_;
   uint32_t buffer_ = 0;
 };
 

@@ -1,12 +1,16 @@
 // The Hopper kernel: persistent and warp-specialised. One warp loads operands, one loads bias and alpha, and the
 // teams multiply and run the epilogue. What a stage holds and how it is multiplied is the Mainloop's business:
 //
-//   Shape, Operands (kernel parameters), Scales (a stage's side data), kStageBytes
-//   Loader(operands, job, tile, multicast, rank)     its fill(StageFill) issues the copies for each block of K in turn,
-//                                                    which bring kBytesPerFill, less kKeptBytes under skip_right
+//   Shape, Operands (kernel parameters), Scales (a stage's side data)
+//   kLeftBytes, kRightBytes                          the parts of a stage; the right one may stay (see Staging)
+//   prefetch_maps(operands, job)
+//   Loader(operands, job, tile, multicast, rank)     its fill(StageFill) issues the copies for each block of K in turn
 //   multiply(operands, job, consumer, blocks, sums)  consumes that many stages
 #pragma once
 
+#include "cluster_join.cuh"
+#include "copier.cuh"
+#include "dealer.cuh"
 #include "epilogue.cuh"
 #include "relay.cuh"
 
@@ -19,25 +23,41 @@ struct Params {
   Job job;
   Schedule schedule;
   Relay relay;
-  // Every tile of a thread block has the same right operand, and its blocks of K fit the stages: it is loaded once.
-  bool right_stays;
+  Deck deck;
+  Staging staging;
+  int pieces;  // see ClusterJoin
 };
 
+// Barriers are set up one after another, however many lanes ask, so the first team's warps share them out.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
-__device__ __forceinline__ void init_barriers(Shared<Mainloop>& shared, int multicast) {
-  const int lane = threadIdx.x;
+__device__ __forceinline__ void init_barriers(const Params<Mainloop>& params, Shared<Mainloop>& shared, int warp) {
   constexpr int kWarpsPerTile = 4 * S::kTeamsPerTile;
-  if (lane < S::kStages) {
-    init_barrier(shared_address(&shared.full[lane]), 1);
-    init_barrier(shared_address(&shared.empty[lane]),
-                 kWarpsPerTile * (Consumer<Mainloop>::kEveryLaneReleases ? 32 : multicast));
+  const auto init = [](auto& barriers, int arrivals) {
+#pragma unroll
+    for (uint64_t& barrier : barriers) init_barrier(shared_address(&barrier), arrivals);
+  };
+  if (!elect_one()) return;
+  if (warp == 0) {
+    init(shared.full, 1 + (S::kHasCopiers && params.staging.left_by_copiers ? kCopierThreads : 0));
+  } else if (warp == 1) {
+    init(shared.empty, kWarpsPerTile * (Consumer<Mainloop>::kEveryLaneReleases ? 32 : params.schedule.multicast));
+  } else if (warp == 2) {
+    init(shared.terms_full, 32), init(shared.terms_empty, kWarpsPerTile * 32), init(shared.turn, 128);
+  } else if (warp == 3) {
+    Mainloop::prefetch_maps(params.operands, params.job);
+    if (params.output.bulk) prefetch_map(params.output.maps[0]);
+    if (S::kHasDealer && params.deck.counters)
+      init(shared.deal_full, 1), init(shared.deal_empty, DealtScheduler<Mainloop>::kReaders);
   }
-  if (lane < S::kTilesInFlight) {
-    init_barrier(shared_address(&shared.terms_full[lane]), 32);
-    init_barrier(shared_address(&shared.terms_empty[lane]), kWarpsPerTile * 32);
-  }
-  if (lane < 2) init_barrier(shared_address(&shared.turn[lane]), 128);
   publish_barriers();
+}
+
+// Every warp calls this once, after all that it can do without the barriers.
+template <typename Mainloop, typename S = typename Mainloop::Shape>
+__device__ __forceinline__ void await_barriers(const Params<Mainloop>& params) {
+  __syncwarp();
+  meet_block();
+  if (S::kTeams > 1 && params.schedule.multicast > 1) meet_cluster();
 }
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
@@ -45,31 +65,34 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
   using Loader = typename Mainloop::Loader;
   const Job& job = params.job;
   const int multicast = params.schedule.multicast;
-  Scheduler scheduler(job, params.schedule);
-  StageFill fill{0, 0, 0, /*prefetch_only=*/true};
+  const bool by_copiers = S::kHasCopiers && params.staging.left_by_copiers;
+  DealtScheduler<Mainloop> scheduler(job, params.schedule, params.deck, shared);
+  StageFill fill{0, 0, 0, 0, /*prefetch_only=*/true};
   if (job.offsets) await_previous_kernel();  // a grouped product's tiles depend on global memory
   Tile tile{};
   bool more = scheduler.next(tile);
-  fill.skip_left = !prefetches_left(job, tile), fill.skip_right = !prefetches_right(job, tile);
-  if (more && !job.offsets && !(fill.skip_left && fill.skip_right)) {
+  fill.skip_left = by_copiers || !prefetches_left(job, tile), fill.skip_right = !prefetches_right(job, tile);
+  if (more && !job.offsets && !(fill.skip_left && fill.skip_right) && elect_one()) {
     // Draw the first blocks into L2 while the previous kernel ends.
     Loader loader(params.operands, job, tile, multicast, scheduler.rank());
 #pragma unroll 1
     for (int block = min(tile.blocks, params.operands.prefetch_blocks); block > 0; --block) loader.fill(fill);
   }
-  fill.prefetch_only = fill.skip_left = false;
-  Ring<S::kStages> ring;
+  await_barriers(params);
+  if (!elect_one()) return;
+  fill.prefetch_only = false, fill.skip_left = by_copiers;
+  Ring<Mainloop> ring(shared, params.staging);
   for (bool first = true; more; more = scheduler.next(tile), first = false) {
-    fill.skip_right = params.right_stays && !first;
+    fill.skip_right = params.staging.right_stays && !first;
     Loader loader(params.operands, job, tile, multicast, scheduler.rank());
     if (first) await_previous_kernel();
 #pragma unroll 1
-    for (int block = tile.blocks; block > 0; --block, ring.advance()) {
-      fill.stage = shared_address(shared.stages[ring.stage]);
-      fill.scales = shared_address(&shared.scales[ring.stage]);
-      fill.barrier = shared_address(&shared.full[ring.stage]);
-      await(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
-      arrive_expecting(fill.barrier, Mainloop::kBytesPerFill - (fill.skip_right ? Loader::kKeptBytes : 0));
+    for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
+      fill.left = shared_address(ring.left());
+      fill.right = shared_address(ring.right(block));
+      fill.scales = shared_address(shared.scales + ring.right_stage(block));
+      fill.barrier = ring.full();
+      ring.await_room();
       loader.fill(fill);
     }
   }
@@ -82,15 +105,21 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
   constexpr int kPerLane = std::extent_v<decltype(shared.terms), 1> / 32;
   const Job& job = params.job;
   const int lane = threadIdx.x % 32;
-  if (lane == 0 && params.output.bulk) prefetch_map(params.output.maps[0]);
-  Scheduler scheduler(job, params.schedule);
-  await_previous_kernel();
-  Tile tile;
+  DealtScheduler<Mainloop> scheduler(job, params.schedule, params.deck, shared);
   ColumnTerms terms[kPerLane];
   int loaded_first = -1, loaded_batch = -1;
+  if (job.offsets) await_previous_kernel();
+  Tile tile;
   for (uint32_t count = 0; scheduler.next(tile); ++count) {
     const int first = job.terms_along_rows ? tile.row : tile.col;
     const int last = (job.terms_along_rows ? job.left.extent : job.right.extent) - 1;
+    if (count == 0) {
+      // They would otherwise queue in memory behind the operands.
+      if ((job.terms_along_rows ? tile.col : tile.row) == 0 && tile.first_block == 0) {
+        prefetch_terms(job.epilogue, tile.right_batch, min(first + lane * kPerLane, last));
+      }
+      await_previous_kernel();
+    }
     if (first != loaded_first || tile.right_batch != loaded_batch) {
       TermBits<kPerLane> bits;
       bits.load(job.epilogue, tile.right_batch, [&](int i) { return min(first + i * 32 + lane, last); });
@@ -103,10 +132,9 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
     for (int i = 0; i < kPerLane; ++i) shared.terms[slot][i * 32 + lane] = terms[i];
     if (lane == 0) {
       const int cols = min(job.right.extent - tile.col, int64_t{params.schedule.tile_cols});
-      shared.notes[slot] = {{tile.out_batch, int(tile.row), int(tile.col), int(tile.row_end - tile.row), cols},
-                            tile.takes_over,
-                            tile.hands_over,
-                            tile.padding};
+      Window window{tile.out_batch, int(tile.row), int(tile.col), int(tile.row_end - tile.row), cols};
+      if (groups_along_rows(job)) window.batch = tile.row_end, window.row = job.left.extent - window.rows;
+      shared.notes[slot] = {window, tile.takes_over, tile.hands_over, tile.padding};
     }
     arrive(shared_address(&shared.terms_full[slot]));
   }
@@ -114,9 +142,9 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, Shared<Mainloop>& shared, int warp) {
-  Scheduler scheduler(params.job, params.schedule);
-  Consumer<Mainloop> consumer(shared, warp, params.schedule.multicast, scheduler.rank(), params.right_stays);
-  WarpEpilogue<Mainloop> epilogue(params.job, params.output, consumer, params.schedule.split, scheduler.rank());
+  DealtScheduler<Mainloop> scheduler(params.job, params.schedule, params.deck, shared);
+  Consumer<Mainloop> consumer(shared, params.staging, warp, params.schedule.multicast, scheduler.rank());
+  WarpEpilogue<Mainloop> epilogue(params.job, params.output, consumer);
   const int slot = S::kPingPong ? consumer.team() : 0;
   await_previous_kernel();
   Tile tile;
@@ -138,17 +166,28 @@ __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, S
     }
     if constexpr (S::kPingPong) consumer.await_turn();
     Mainloop::multiply(params.operands, params.job, consumer, tile.blocks, sums);
-    if (params.schedule.split > 1) epilogue.share_sums(sums);
     await(shared_address(&shared.terms_full[slot]), parity);
     const TileNote note = shared.notes[slot];
-    if (S::kPingPong || !note.hands_over) {
-      for (int back = 1; !S::kPingPong && back <= note.takes_over; ++back) {
+    Window own = note.window.moved(consumer.warp_row(), 0);
+    const ColumnTerms* terms = shared.terms[slot];
+    if constexpr (!S::kPingPong) {
+      if (params.schedule.split > 1) {
+        const ClusterJoin<Mainloop> join(consumer, params.schedule.cluster, params.pieces, scheduler.rank());
+        join.share(sums[0]);
+        own = own.moved(0, join.first_col());
+        own.cols = min(own.cols, join.cols());
+        if (own.rows <= 0 || own.cols <= 0) break;
+        if (!params.job.terms_along_rows) terms += join.first_col();
+        join.gather(sums[0]);
+      } else if (note.hands_over) {
+        RelaySlot<S>(params.relay, blockIdx.x, warp).hand_over(sums);
+        own.rows = 0;
+      }
+      for (int back = 1; back <= note.takes_over; ++back) {
         RelaySlot<S>(params.relay, blockIdx.x - back * params.schedule.multicast, warp).take_over(sums);
       }
-      epilogue.run(sums, note.window, note.padding, shared.terms[slot]);
-    } else {
-      RelaySlot<S>(params.relay, blockIdx.x, warp).hand_over(sums);
     }
+    if (own.rows > 0) epilogue.run(sums, own, note.padding, terms);
     arrive(shared_address(&shared.terms_empty[slot]));
   }
   epilogue.drain();
@@ -160,21 +199,27 @@ __global__ void __launch_bounds__(S::kThreads, S::kResidents) gemm(const __grid_
   // The shuffles keep these in uniform registers; the address would be read from a special register at every use.
   auto& shared =
       *static_cast<Shared<Mainloop>*>(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(memory), 0)));
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  if (warp == 0) init_barriers(shared, params.schedule.multicast);
-  __syncthreads();
-  if (params.schedule.multicast > 1) meet_cluster();
-
-  if (warp >= 4 * S::kTeams) {
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), helper = warp - 4 * S::kTeams;
+  if (helper >= 0) {
     if constexpr (S::kTeams > 1) shrink_registers<S::kLoaderRegisters>();
-    if (warp == 4 * S::kTeams) {
-      if (elect_one()) load_operands(params, shared);
-    } else if (warp == 4 * S::kTeams + 1) {
-      load_terms(params, shared);
+    if (helper == 0) {
+      load_operands(params, shared);
+    } else {
+      await_barriers(params);
+      if (helper == 1) {
+        load_terms(params, shared);
+      } else if (S::kHasCopiers && params.staging.left_by_copiers) {
+        if constexpr (S::kHasCopiers)
+          copy_left<Mainloop>(params.job, params.schedule, params.operands.left, {shared, params.staging}, helper - 2);
+      } else if (S::kHasDealer && params.deck.counters && helper == 2 && elect_one()) {
+        deal_tiles(params.deck, params.schedule, shared);
+      }
     }
     __syncwarp();
-    if (params.schedule.split > 1) meet_cluster();  // the teams' barrier in share_sums
+    if (params.schedule.split > 1) meet_cluster();  // the teams' barrier in ClusterJoin
   } else {
+    init_barriers(params, shared, warp);
+    await_barriers(params);
     if constexpr (S::kTeams > 1) grow_registers<S::kTeamRegisters>();
     multiply_tiles(params, shared, warp);
   }
@@ -188,17 +233,31 @@ Status launch_gemm(const Launch& launch, const Job& job, const Plan& plan, int b
   static_assert(sizeof(Shared<Mainloop>) + 1024 <= 228 * 1024 / S::kResidents);
   params.job = job;
   params.schedule = Schedule::of(job, plan, S::kRows, S::kCols, block_depth);
-  FUSEDOPS_TRY(encode_output<S>(params.output, job, plan));
+  if (groups_along_rows(job)) store_by_group_ends(params.job);
+  FUSEDOPS_TRY(encode_output<S>(params.output, params.job, plan));
   Schedule& schedule = params.schedule;
   const uint32_t cluster = plan.multicast * plan.split, wave = launch.card.multiprocessors * S::kResidents / cluster;
   uint32_t clusters = plan.split > 1 ? schedule.units : std::min(schedule.units, wave);
   // With as many clusters as fill whole rows of tiles, each stays in one column.
   const uint32_t in_whole_rows = clusters - clusters % schedule.col_tiles.value;
-  params.right_stays = Mainloop::Loader::kKeptBytes > 0 && !plan.stream &&
-                       plan.slices * plan.split * plan.swizzle == 1 && job.right.count == 1 && !job.offsets &&
-                       schedule.blocks_per_part <= S::kStages && in_whole_rows &&
-                       ceil_div(schedule.units, in_whole_rows) * 32 <= ceil_div(schedule.units, clusters) * 33;
-  if (params.right_stays) clusters = in_whole_rows;
+  Staging& staging = params.staging;
+  staging.right_stays =
+      right_may_stay(S::kSpec, plan, schedule.blocks_per_part, job.right.count == 1 && !job.offsets) &&
+      plan.swizzle == 1 && in_whole_rows &&
+      ceil_div(schedule.units, in_whole_rows) * 32 <= ceil_div(schedule.units, clusters) * 33;
+  if (staging.right_stays) clusters = in_whole_rows;
+  const auto stages_beside = [&](bool buffers) {
+    return Shared<Mainloop>::stages_beside(schedule.blocks_per_part, buffers);
+  };
+  staging.doubles_buffers = staging.right_stays && !job.epilogue.preactivation && stages_beside(true) >= S::kStages;
+  staging.stages = Divisor::of(staging.right_stays ? stages_beside(staging.doubles_buffers) : S::kStages);
+  staging.left_by_copiers = !is_aligned(job.left.layout);
+  params.deck = {};
+  if (S::kHasDealer && staging.right_stays && !staging.left_by_copiers && cluster == 1 &&
+      schedule.units > 2 * kFixedRounds * clusters) {
+    FUSEDOPS_TRY(prepare_deck(launch, schedule, clusters, params.deck));
+  }
+  if constexpr (!S::kPingPong) params.pieces = ClusterJoin<Mainloop>::pieces_for(job, plan.split);
   if (plan.stream) {
     schedule.stream(wave);
     clusters = schedule.units ? wave : schedule.streamers;

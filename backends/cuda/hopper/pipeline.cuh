@@ -11,16 +11,18 @@ namespace fusedops::hopper {
 // A team is a warpgroup that multiplies. It owns kBlocks blocks of 64 rows, each warp 16 rows of every block.
 template <int kIndex>
 struct TileShape {
-  static constexpr Family kFamily = kKernels[kIndex].family;
-  static constexpr int kRows = kKernels[kIndex].rows, kCols = kKernels[kIndex].cols, kStages = kKernels[kIndex].stages;
-  static constexpr int kTeams = kKernels[kIndex].teams, kBuffers = kKernels[kIndex].buffers;
-  static constexpr bool kPingPong = kKernels[kIndex].pingpong;
+  static constexpr KernelSpec kSpec = kKernels[kIndex];
+  static constexpr Family kFamily = kSpec.family;
+  static constexpr int kRows = kSpec.rows, kCols = kSpec.cols, kStages = kSpec.stages;
+  static constexpr int kTeams = kSpec.teams, kBuffers = kSpec.buffers;
+  static constexpr bool kPingPong = kSpec.pingpong, kHasCopiers = has_copiers(kSpec);
+  static constexpr bool kHasDealer = kTeams == 2 && !is_quantized(kSpec);
   static constexpr int kTeamsPerTile = kPingPong ? 1 : kTeams;
   static constexpr int kBlocks = kRows / 64 / kTeamsPerTile;
   static constexpr int kTilesInFlight = kPingPong ? 2 : 1;
   // Two more warps load operands and terms. They fill a warpgroup where they hand registers to the teams.
   static constexpr int kThreads = kTeams * 128 + (kTeams > 1 ? 128 : 64);
-  static constexpr int kResidents = kTeams > 1 ? 1 : 2;
+  static constexpr int kResidents = residents(kSpec);
   // Registers of a thread once the loaders have handed theirs over.
   static constexpr int kTeamRegisters = kTeams > 2 ? 160 : kFamily == Family::kHopper && kCols <= 128 ? 216 : 232;
   static constexpr int kLoaderRegisters = (kTeams > 2 ? 512 : 504) - kTeams * kTeamRegisters;
@@ -28,6 +30,7 @@ struct TileShape {
 };
 
 constexpr int kBufferBytes = 16 * 128;
+constexpr int kDealtAhead = 3;  // tiles; see dealer.cuh
 
 // A corner in the output, and how many rows and columns exist from there on.
 struct Window {
@@ -45,83 +48,122 @@ struct alignas(16) TileNote {
   bool hands_over, padding;
 };
 
-template <typename Mainloop, typename S = typename Mainloop::Shape>
-struct alignas(1024) Shared {
-  uint8_t stages[S::kStages][Mainloop::kStageBytes];
-  uint8_t buffers[S::kBuffers ? S::kTeams * 4 * S::kBuffers * kBufferBytes : 16];
-  typename Mainloop::Scales scales[S::kStages];
-  alignas(16) ColumnTerms terms[S::kTilesInFlight][S::kRows > S::kCols ? S::kRows : S::kCols];
-  TileNote notes[S::kTilesInFlight];
-  uint64_t full[S::kStages], empty[S::kStages];
-  uint64_t terms_full[S::kTilesInFlight], terms_empty[S::kTilesInFlight];
-  uint64_t turn[2];  // ping-pong: whose products come next
+// How a launch uses the stages' memory: every stage's left part comes first, then the right parts.
+struct Staging {
+  Divisor stages;
+  // Every tile of a thread block has the same right operand, and its blocks of K fit: it is loaded once. The room that
+  // this saves goes to twice the buffers, so that stores drain behind the next products, and then to more stages.
+  bool right_stays, doubles_buffers;
+  bool left_by_copiers;  // see copier.cuh
 };
 
-template <int kStages>
+template <typename Mainloop, typename S = typename Mainloop::Shape>
+struct alignas(1024) Shared {
+  static constexpr int kStageBytes = Mainloop::kLeftBytes + Mainloop::kRightBytes;
+  static constexpr int kBuffersBytes = S::kTeams * 4 * S::kBuffers * kBufferBytes;
+  static constexpr int stages_beside(int right_blocks, bool doubles_buffers) {
+    const int taken = right_blocks * Mainloop::kRightBytes + doubles_buffers * kBuffersBytes;
+    return std::min((S::kStages * kStageBytes - taken) / Mainloop::kLeftBytes, 12);
+  }
+  static constexpr int kMostStages = stages_beside(1, false);
+
+  uint8_t stages[S::kStages * kStageBytes];  // further buffers lie at its end
+  uint8_t buffers[std::max(kBuffersBytes, 16)];
+  typename Mainloop::Scales scales[S::kStages];  // of the right parts
+  alignas(16) ColumnTerms terms[S::kTilesInFlight][S::kRows > S::kCols ? S::kRows : S::kCols];
+  TileNote notes[S::kTilesInFlight];
+  uint64_t full[kMostStages], empty[kMostStages];
+  uint64_t terms_full[S::kTilesInFlight], terms_empty[S::kTilesInFlight];
+  uint64_t turn[2];  // ping-pong: whose products come next
+  uint64_t deal_full[kDealtAhead], deal_empty[kDealtAhead];
+  uint32_t deals[kDealtAhead];
+};
+
+// A place in the ring of stages.
+template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct Ring {
+  static constexpr bool kRightMayStay = Mainloop::kRightBytes > 0;
+
+  Shared<Mainloop>& shared;
+  const Staging& staging;
   uint32_t stage = 0, parity = 0;
 
+  __device__ Ring(Shared<Mainloop>& shared, const Staging& staging) : shared(shared), staging(staging) {}
+
+  __device__ uint32_t stages() const { return kRightMayStay ? staging.stages.value : S::kStages; }
   __device__ void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
+    if (++stage == stages()) stage = 0, parity ^= 1;
   }
   __device__ void skip(uint32_t count) {
     stage += count;
-    parity ^= stage / kStages & 1;
-    stage %= kStages;
+    parity ^= staging.stages.take(stage) & 1;
   }
+
+  __device__ uint8_t* left() const { return shared.stages + stage * Mainloop::kLeftBytes; }
+  // `block` is the current block's number in its tile.
+  __device__ uint32_t right_stage(int block) const { return kRightMayStay && staging.right_stays ? block : stage; }
+  __device__ uint8_t* right(int block) const {
+    return shared.stages + stages() * Mainloop::kLeftBytes + right_stage(block) * Mainloop::kRightBytes;
+  }
+  __device__ uint32_t full() const { return shared_address(&shared.full[stage]); }
+  __device__ void await_room() const { await(shared_address(&shared.empty[stage]), parity ^ 1); }
 };
 
 // A team's end of the ring.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
-struct Consumer : Ring<S::kStages> {
+struct Consumer : Ring<Mainloop> {
   // One lane releases a stage for its warp. In the split mainloop every lane does, so that racecheck can see that its
   // reads are over.
   static constexpr bool kEveryLaneReleases = S::kFamily == Family::kHopperSplit;
 
-  Shared<Mainloop>& shared;
   const int warp, lane;
   const uint32_t empty_barriers;  // under multicast, lanes 0 and 1 each tell one block of the pair
-  const bool releases, right_stays;
+  const bool releases;
   uint32_t turns = 0;
 
-  __device__ Consumer(Shared<Mainloop>& shared, int warp, int multicast, int rank, bool right_stays)
-      : shared(shared),
+  __device__ Consumer(Shared<Mainloop>& shared, const Staging& staging, int warp, int multicast, int rank)
+      : Ring<Mainloop>(shared, staging),
         warp(warp),
         lane(threadIdx.x % 32),
         empty_barriers(in_block(shared_address(shared.empty), multicast > 1 ? lane % 2 : rank)),
-        releases(lane < multicast),
-        right_stays(right_stays) {}
+        releases(lane < multicast) {}
 
   __device__ int team() const { return S::kTeams > 1 ? warp / 4 : 0; }
   // In the tile, of the team's first block and of this warp's part of it.
   __device__ int team_row() const { return S::kPingPong ? 0 : team() * S::kBlocks * 64; }
   __device__ int warp_row() const { return team_row() + warp % 4 * 16; }
 
+  // Returns the stage's left part.
   __device__ const uint8_t* await_stage() const {
-    await(shared_address(&shared.full[this->stage]), this->parity);
-    return shared.stages[this->stage];
+    await(this->full(), this->parity);
+    return this->left();
   }
-  // The stage that has the right operand for `block` of the tile, which is the current block.
-  __device__ uint32_t right_stage(int block) const { return right_stays ? block : this->stage; }
   __device__ void release(uint32_t stage) const {
     if constexpr (kEveryLaneReleases) {
-      arrive(shared_address(&shared.empty[stage]));
+      arrive(shared_address(&this->shared.empty[stage]));
     } else if (releases) {
       arrive_in_cluster(empty_barriers + 8 * stage);
     }
   }
 
   // Two teams can take turns at the tensor cores, the first team first.
-  __device__ void await_turn() { await(shared_address(&shared.turn[team()]), (turns++ ^ team() ^ 1) & 1); }
-  __device__ void pass_turn() const { arrive(shared_address(&shared.turn[team() ^ 1])); }
+  __device__ void await_turn() { await(shared_address(&this->shared.turn[team()]), (turns++ ^ team() ^ 1) & 1); }
+  __device__ void pass_turn() const { arrive(shared_address(&this->shared.turn[team() ^ 1])); }
 };
 
 // Where the loader's copies go: a stage, or only as far as L2.
 struct StageFill {
-  uint32_t stage, scales, barrier;
+  uint32_t left, right, scales, barrier;
   bool prefetch_only;
-  bool skip_left;   // only when prefetching
-  bool skip_right;  // it is in place already, or another block prefetches it
+  bool skip_left, skip_right;  // it is in place already, or others see to it
+
+  // Comes before the copies.
+  __device__ void expect(uint32_t bytes) const {
+    if (!prefetch_only) arrive_expecting(barrier, bytes);
+  }
+  __device__ void copy_bytes(uint32_t target, const void* source, uint32_t bytes) const {
+    prefetch_only ? prefetch_bytes(source, bytes) : load_bytes(target, source, bytes, barrier);
+  }
 };
 
 // Walks along K through the boxes that make up this block's share of an operand's tile.
@@ -129,21 +171,24 @@ struct StageFill {
 class BoxCursor {
  public:
   __device__ BoxCursor(const OperandCopy& copy, int start, int depth, int block_depth, int batch, int part_of_pair)
-      : slabs_(copy.slabs), slab_width_(copy.slab_width), slab_bytes_(copy.slab_rows * 128) {
+      : slabs_(copy.slabs),
+        slab_width_(copy.slab_width),
+        slab_bytes_(copy.slab_rows * 128),
+        read_once_(copy.read_once) {
     const int first_row = part_of_pair * (copy.slab_rows >> 1);
     at_ = {copy.col_dense ? start : depth, (copy.col_dense ? depth : start) + first_row, copy.batched ? batch : 0};
     inner_step_ = copy.col_dense ? 0 : block_depth, outer_step_ = block_depth - inner_step_;
     offset_ = first_row * 128;
   }
 
-  __device__ __forceinline__ void copy(const StageFill& to, uint32_t offset, const CUtensorMap& map, bool to_pair,
-                                       bool read_once = false) const {
+  __device__ __forceinline__ void copy(const StageFill& to, uint32_t target, const CUtensorMap& map,
+                                       bool to_pair) const {
     Corner at = at_;
-    uint32_t target = to.stage + offset + offset_;
+    target += offset_;
     int slabs = slabs_;
 #pragma unroll 1
     do {
-      to.prefetch_only ? prefetch_box(map, at) : load_box(target, map, at, to.barrier, to_pair, read_once);
+      to.prefetch_only ? prefetch_box(map, at) : load_box(target, map, at, to.barrier, to_pair, read_once_);
       at.inner += slab_width_, target += slab_bytes_;
     } while (--slabs);
   }
@@ -152,6 +197,7 @@ class BoxCursor {
 
  private:
   const int slabs_, slab_width_, slab_bytes_;
+  const bool read_once_;
   int inner_step_, outer_step_, offset_;
   Corner at_;
 };
@@ -160,6 +206,12 @@ class BoxCursor {
 template <int kDepth>
 __device__ __forceinline__ float load_col_dense(const uint8_t* tile, int row, int depth) {
   return *reinterpret_cast<const float*>(tile + row / 32 * kDepth * 128 + swizzled(depth, row % 32 * 4));
+}
+
+// The same of a tile that is dense along K, in slabs kRows high.
+template <int kRows>
+__device__ __forceinline__ float load_row_dense(const uint8_t* tile, int row, int depth) {
+  return load_col_dense<kRows>(tile, depth, row);
 }
 
 }  // namespace fusedops::hopper

@@ -16,7 +16,7 @@ struct Params {
   int64_t depth;
   Presplit target;
   Divisor blocks, col_tiles;
-  bool col_dense_left;
+  bool col_dense_left, follows_repack;
 };
 
 // A thread block writes one record.
@@ -44,10 +44,11 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   const int cols_left = source.extent - first_col, depth_left = params.depth - first_depth;
   const int valid = min(cols_left, depth_left) <= 0 ? 0 : col_dense ? depth_left : cols_left;
   if (threadIdx.x % kPerThread < valid) prefetch_l2(first + threadIdx.x % kPerThread * stride);
-  follow_previous_kernel();
+  admit_next_kernel();  // the product can set up and prefetch beside this
+  if (!params.follows_repack) await_previous_kernel();
   float v[kPerThread];
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) v[i] = load_if(i < valid, first + i * stride);
+  for (int i = 0; i < kPerThread; ++i) v[i] = load_if</*kPastL1=*/true>(i < valid, first + i * stride);
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) (&values[col][depth])[col_dense ? i : i * (kSplitDepth + 1)] = v[i];
   __syncthreads();
@@ -66,10 +67,16 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   const bool raw = any_in_col(magnitudes.any_extreme() || magnitudes.any_below(top - kRightSpread));
   const int warp_top = __reduce_max_sync(kWholeWarp, raw ? kLeastSplitExponent : top);
   if (lane == 0) tops[threadIdx.x / 32] = warp_top;
-  __syncthreads();
+  int small = 0;
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) small += fabsf(v[i]) < power_of_two(top - kEvenSpread);
+#pragma unroll
+  for (int step = 1; step < kThreadsPerCol; step *= 2) small += __shfl_xor_sync(kWholeWarp, small, step);
+  small -= max(int64_t{block + 1} * kSplitDepth - params.depth, int64_t{0});  // the padding of K
+  const float sign = __syncthreads_and(small <= kEvenExceptions || magnitudes.all_zero()) ? -1.0f : 1.0f;
   const int common_top = __reduce_max_sync(kWholeWarp, tops[lane % (kCols / 4)]);
   if (!any_in_col(magnitudes.any_below(common_top - kRightSpread))) top = common_top;
-  const float gain = power_of_two(kScaledTop - top);
+  const float gain = sign * power_of_two(kScaledTop - top);
   alignas(16) uint32_t high[4], low[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -87,8 +94,9 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   *reinterpret_cast<uint4*>(record + offset) = reinterpret_cast<const uint4&>(high);
   *reinterpret_cast<uint4*>(record + plane_bytes + offset) = reinterpret_cast<const uint4&>(low);
   if (first_slot == 0) {
-    reinterpret_cast<float*>(record + 2 * plane_bytes)[col] = raw ? 0.0f : power_of_two(top - kScaledTop);
+    reinterpret_cast<float*>(record + 2 * plane_bytes)[col] = raw ? 0.0f : sign * power_of_two(top - kScaledTop);
   }
+  await_previous_kernel();  // the product waits for this kernel alone
 }
 
 }  // namespace
@@ -106,7 +114,8 @@ Status presplit(const Launch& launch, const Job& job, int tile_cols, Presplit& r
                       result,
                       Divisor::of(result.blocks),
                       Divisor::of(result.col_tiles),
-                      job.left.layout == Layout::kCol};
+                      is_col_dense(job.left.layout),
+                      job.follows_repack};
   const Geometry geometry{static_cast<unsigned>(records), tile_cols * kThreadsPerCol};
   if (tile_cols == 16) return launch_kernel<presplit_kernel<16>>(launch, geometry, params);
   if (tile_cols == 32) return launch_kernel<presplit_kernel<32>>(launch, geometry, params);

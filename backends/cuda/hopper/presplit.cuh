@@ -6,6 +6,8 @@
 //   scale[cols]    float32              a power of two that puts the record's largest value in [2^14, 2^15)
 // One scale for all makes the mainloop cheaper, but a column with values too small for it gets its own.
 // A column that cannot be split without loss has scale 0, and the upper and lower 16 bits of its values in the planes.
+// A record is even if no column has more than kEvenExceptions values over kEvenSpread binades under its largest. It
+// says so by the sign of its scales, which the planes make up for.
 #pragma once
 
 #include "../launch.h"
@@ -17,6 +19,9 @@ namespace fusedops::hopper {
 constexpr int kSplitDepth = 64;
 constexpr int kScaledTop = 14;
 constexpr float kLowGain = 2048.0f;
+constexpr int kEvenSpread = 6, kEvenExceptions = 12;
+
+__device__ __forceinline__ bool is_even(float scale) { return scale < 0.0f; }
 
 struct Presplit {
   uint8_t* records;

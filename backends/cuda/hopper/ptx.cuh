@@ -61,6 +61,9 @@ __device__ __forceinline__ void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+// __syncthreads() for warps that come from different places in the code.
+__device__ __forceinline__ void meet_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 __device__ __forceinline__ void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
@@ -108,8 +111,13 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Corner at) 
                : "memory");
 }
 
+__device__ __forceinline__ void prefetch_bytes(const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 // With `to_pair`, the box lands in both blocks of the cluster and counts towards both barriers.
-// With `read_once`, it is the first to leave L2, and so pushes out nothing that is used again.
+// With `read_once`, it is the first to leave L2, and so pushes out nothing that is used again. Other loads name no
+// policy: createpolicy's evict_normal is much slower than none.
 __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier,
                                          bool to_pair, bool read_once = false) {
 #define FUSEDOPS_LOAD_BOX(BEFORE, MODE, AFTER)                                                                 \
@@ -134,20 +142,37 @@ __device__ __forceinline__ void load_bytes(uint32_t target, const void* source, 
                : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to bulk copies.
-__device__ __forceinline__ void fence_for_bulk_copy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// A word that does not exist arrives as zero.
+__device__ __forceinline__ void copy_word_async(uint32_t target, const void* source, bool exists) {
+  asm volatile(
+      "{\n.reg .pred absent;\nsetp.eq.b32 absent, %2, 0;\ncp.async.ca.shared.global [%0], [%1], 4, absent;\n}" ::"r"(
+          target),
+      "l"(source), "r"(int{exists})
+      : "memory");
+}
+
+// Counts as this thread's arrival once the words that it has asked for are there.
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Makes the writes to shared memory that this thread has made or seen visible to bulk copies and wgmma.
+__device__ __forceinline__ void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The whole warp calls this, and one lane, always the same, stores.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
   asm volatile(
       "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
-      "@one cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
-      "cp.async.bulk.commit_group;\n}" ::"l"(&map),
+      "@one cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n}" ::"l"(&map),
       "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(source)
       : "memory");
 }
 
-// Returns once all but the latest kPending of this thread's stores have read their shared memory.
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once all but the latest kPending of this thread's committed groups of stores have read their shared memory.
 template <int kPending>
 __device__ __forceinline__ void await_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
@@ -157,6 +182,12 @@ __device__ __forceinline__ void store_matrices(uint32_t row, uint32_t r0, uint32
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r0), "r"(r1), "r"(r2),
                "r"(r3)
                : "memory");
+}
+
+// Transposes an 8x8 matrix of 16-bit values, of which each lane holds two neighbours in a row.
+__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 __device__ __forceinline__ void store_pair(uint32_t target, float first, float second) {

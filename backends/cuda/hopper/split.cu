@@ -23,17 +23,20 @@ struct Split {
     OperandCopy left;
     Presplit right;
     int prefetch_blocks;
-    bool left_read_once;
   };
   static constexpr int kLeftBytes = S::kRows * kSplitDepth * 4, kPlaneBytes = S::kCols * 128;
-  static constexpr int kStageBytes = kLeftBytes + 2 * kPlaneBytes, kBytesPerFill = kStageBytes + sizeof(Scales);
+  static constexpr int kRightBytes = 2 * kPlaneBytes;
   // Taking turns at the tensor cores keeps one team splitting while the other multiplies.
   static constexpr bool kTakeTurns = S::kTeams > 1;
   static constexpr int kSums = S::kCols / 2;
   static_assert(S::kBlocks == 1 && !S::kPingPong);
 
+  static __device__ void prefetch_maps(const Operands& operands, const Job& job) {
+    if (is_aligned(job.left.layout)) prefetch_map(operands.left.map);
+  }
+
   struct Loader {
-    static constexpr int kKeptBytes = 2 * kPlaneBytes + sizeof(Scales);
+    static constexpr int kRecordBytes = kRightBytes + sizeof(Scales);
     const Operands& operands;
     const uint8_t* record;
     BoxCursor left;
@@ -45,13 +48,14 @@ struct Split {
           left(operands.left, tile.row, tile.first_block * kSplitDepth, kSplitDepth, tile.batch, 0) {}
 
     __device__ __forceinline__ void fill(const StageFill& to) {
-      if (!to.skip_left) left.copy(to, 0, operands.left.map, false, operands.left_read_once);
+      to.expect((to.skip_left ? 0 : kLeftBytes) + (to.skip_right ? 0 : kRecordBytes));
+      if (!to.skip_left) left.copy(to, to.left, operands.left.map, false);
       if (!to.prefetch_only && !to.skip_right) {
-        load_bytes(to.stage + kLeftBytes, record, 2 * kPlaneBytes, to.barrier);
-        load_bytes(to.scales, record + 2 * kPlaneBytes, sizeof(Scales), to.barrier);
+        load_bytes(to.right, record, kRightBytes, to.barrier);
+        load_bytes(to.scales, record + kRightBytes, sizeof(Scales), to.barrier);
       }
       left.advance();
-      record += kKeptBytes;
+      record += kRecordBytes;
     }
   };
 
@@ -62,8 +66,7 @@ struct Split {
   };
 
   static __device__ Block await_block(const Consumer<Split>& consumer, int index) {
-    const uint32_t right = consumer.right_stage(index);
-    return {consumer.await_stage(), consumer.shared.stages[right] + kLeftBytes, consumer.shared.scales[right].of_col};
+    return {consumer.await_stage(), consumer.right(index), consumer.shared.scales[consumer.right_stage(index)].of_col};
   }
 
   // A thread's share of a block of the left operand: x[r][2 * j + i] is row r * 8, slot 8 * j + 2 * (lane % 4) + i.
@@ -120,9 +123,11 @@ struct Split {
       if (S::kCols >= 64 && step < 3) end_basic_block(consumer.stage);
     }
 #pragma unroll
-    for (int step = 0; step < 4; ++step) product(high[step], 0, step, true);
+    for (int step = 0; step < 4; ++step) {
+      if (step == 2 && turns) consumer.pass_turn();  // the other team takes about two products to wake
+      product(high[step], 0, step, true);
+    }
     commit_products();
-    if (turns) consumer.pass_turn();
     __half2 least = __habs2(reinterpret_cast<const __half2&>(high[0][0]));
 #pragma unroll
     for (int i = 1; i < 16; ++i) least = __hmin2(least, __habs2(reinterpret_cast<const __half2&>(high[i / 4][i % 4])));
@@ -137,6 +142,20 @@ struct Split {
       const float2 of_cols = *reinterpret_cast<const float2*>(scales + i / 4 * 8);
       const float of_row = power_of_two(share.top[i / 2 % 2] - kScaledTop);
       sums[i] = fmaf(partial[i] * (i % 2 ? of_cols.y : of_cols.x), of_row, sums[i]);
+    }
+  }
+
+  // Against an even record, a row with enough large values has a large product in every column, beside which the
+  // errors of its small values do not count.
+  static __device__ __forceinline__ void excuse_small_values(const Share& share, Magnitudes (&magnitudes)[2]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float large = 0.0f;
+#pragma unroll
+      for (const float x : share.x[r]) large += fabsf(x) >= power_of_two(share.top[r] - kEvenSpread);
+      large += __shfl_xor_sync(kWholeWarp, large, 1);
+      large += __shfl_xor_sync(kWholeWarp, large, 2);
+      if (large > kEvenExceptions) magnitudes[r].forget_smallest();
     }
   }
 
@@ -166,14 +185,19 @@ struct Split {
       pin(share.x[0]), pin(share.x[1]);
 #pragma unroll
       for (int i = 0; i < 32; ++i) magnitudes[i % 2].include_in_smallest(share.x[i % 2][i / 2]);
-      wide = magnitudes[0].any_below(share.top[0] - kLeftSpread) | magnitudes[1].any_below(share.top[1] - kLeftSpread);
+      const auto any_small = [&] {
+        return magnitudes[0].any_below(share.top[0] - kLeftSpread) |
+               magnitudes[1].any_below(share.top[1] - kLeftSpread);
+      };
+      if (__any_sync(kWholeWarp, any_small() & is_even(block.scales[0]))) excuse_small_values(share, magnitudes);
+      wide = any_small();
     }
     const float* scales = block.scales;
     const float some_scale = scales[(consumer.warp * 32 + consumer.lane) % S::kCols];
     bool lossy = some_scale == 0.0f | magnitudes[0].any_extreme() | magnitudes[1].any_extreme();
     const float factor[2] = {scales[0] * power_of_two(share.top[0] - kScaledTop),
                              scales[0] * power_of_two(share.top[1] - kScaledTop)};
-    const bool one_factor = some_scale == scales[0] & fminf(factor[0], factor[1]) >= FLT_MIN;
+    const bool one_factor = some_scale == scales[0] & fminf(fabsf(factor[0]), fabsf(factor[1])) >= FLT_MIN;
     const bool unusual = any_in_team(consumer.team(), lossy | wide | !one_factor);
     await_products<0>();
     pin(partial);
@@ -223,8 +247,7 @@ struct Split {
       for (int i = 0; i < 4; ++i) {
         const int own_row = row + i % 2 * 8, depth = depth_in_slot(slot, col_dense) + i / 2;
         left[i] = col_dense ? load_col_dense<kSplitDepth>(stage, own_row, depth)
-                            : *reinterpret_cast<const float*>(stage + depth / 32 * S::kRows * 128 +
-                                                              swizzled(own_row, depth % 32 * 4));
+                            : load_row_dense<S::kRows>(stage, own_row, depth);
       }
 #pragma unroll
       for (int j = 0; j < S::kCols / 8; ++j) {
@@ -288,9 +311,10 @@ template <typename S>
 Status launch_split(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Split<S>> params;
   params.operands.prefetch_blocks = 1;  // more would hold up the presplit pass
-  params.operands.left_read_once = is_read_once(job, S::kCols);
   FUSEDOPS_TRY(presplit(launch, job, S::kCols, params.operands.right));
-  FUSEDOPS_TRY(encode_operand(params.operands.left, job.left, job, S::kRows, kSplitDepth, 1));
+  // Stale rows would have a say in how their neighbours are multiplied.
+  const OperandTile left{S::kRows, kSplitDepth, 1, params.operands.right.col_tiles, /*may_be_stale=*/false};
+  FUSEDOPS_TRY(encode_operand(params.operands.left, job.left, job, left));
   return launch_gemm(launch, job, plan, kSplitDepth, params);
 }
 

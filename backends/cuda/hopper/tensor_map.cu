@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "../../common/numeric.cuh"
-
 namespace fusedops::hopper {
 namespace {
 
@@ -42,23 +40,26 @@ Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t
   return result == CUDA_SUCCESS ? nullptr : "the CUDA driver refused a tensor map";
 }
 
-bool is_read_once(const Job& job, int tile_cols) {
-  const Operand& left = job.left;
-  const int64_t element = size_of(left.dtype), pitch = std::max(left.row_stride, left.col_stride) * element;
-  return job.right.extent <= tile_cols && pitch % 128 == 0 && left.count * left.extent * job.depth * element > 24 << 20;
-}
+Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, const OperandTile& tile) {
+  const int element = size_of(operand.dtype);
+  const bool col_dense = copy.col_dense = is_col_dense(operand.layout);
+  const int extent = tile.may_be_stale ? loaded_rows(operand, tile.extent, tile.parts) : tile.extent;
+  const int box_rows = col_dense ? tile.block_depth : extent;
+  copy.slab_width = 128 / element;
+  copy.slabs = ceil_div(col_dense ? extent : tile.block_depth, copy.slab_width);
+  copy.slab_rows = col_dense ? tile.block_depth : tile.extent;
+  copy.bytes = copy.slabs * box_rows * 128;
 
-Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, int extent, int block_depth,
-                      int parts) {
-  copy.col_dense = operand.layout == Layout::kCol;
-  copy.batched = operand.count > 1;
-  copy.slab_width = 128 / size_of(operand.dtype);
-  copy.slabs = (copy.col_dense ? extent : block_depth) / copy.slab_width;
-  copy.slab_rows = copy.col_dense ? block_depth : extent;
-  const Matrix matrix = copy.col_dense ? transposed(operand) : static_cast<Matrix>(operand);
-  const int64_t outer = copy.col_dense ? job.depth : operand.extent,
-                inner = copy.col_dense ? operand.extent : job.depth;
-  return encode_map(copy.map, matrix, operand.count, outer, inner, copy.slab_rows / parts, 128, job.tf32);
+  Matrix matrix = col_dense ? transposed(operand) : static_cast<Matrix>(operand);
+  const int64_t outer = col_dense ? job.depth : operand.extent, inner = col_dense ? operand.extent : job.depth;
+  int64_t count = operand.count;
+  // It must be read in whole cache lines, and be too large to stay in L2 until another call.
+  copy.read_once =
+      tile.readers == 1 && matrix.row_stride * element % 128 == 0 && count * outer * inner * element > 24 << 20;
+  if (job.groups_along_depth) matrix = by_group_ends(matrix, outer), count = outer + 1;
+  copy.batched = count > 1;
+  if (!is_aligned(operand.layout)) return nullptr;
+  return encode_map(copy.map, matrix, count, outer, inner, box_rows / tile.parts, 128, job.tf32);
 }
 
 }  // namespace fusedops::hopper

@@ -3,6 +3,9 @@
 
 #include <cuda.h>
 
+#include <algorithm>
+
+#include "../../common/numeric.cuh"
 #include "../job.h"
 
 namespace fusedops::hopper {
@@ -13,7 +16,8 @@ struct OperandCopy {
   CUtensorMap map;
   int slabs;  // of one matrix
   int slab_width, slab_rows;
-  bool col_dense, batched;
+  int bytes;  // that the copies bring to a stage
+  bool col_dense, batched, read_once;
 };
 
 // Boxes of `box_rows` rows of `box_bytes` (64 or 128) from matrices [count, outer, inner] that are dense along inner.
@@ -21,12 +25,31 @@ struct OperandCopy {
 Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t outer, int64_t inner, int box_rows,
                   int box_bytes, bool round_to_tf32 = false);
 
-// Whether one column of tiles reads the left operand, in whole cache lines, and it is too large to stay in L2 until
-// another call.
-bool is_read_once(const Job& job, int tile_cols);
+// A view whose matrix number `end` is the `rows` rows of `matrix` before row `end`. A group's rows are then the last of
+// a matrix, so that the TMA unit's clipping ends them. Nothing before them may be touched.
+inline Matrix by_group_ends(Matrix matrix, int64_t rows) {
+  if (rows == 1) matrix.row_stride = 16;  // it may be anything, but is about to be followed
+  if (matrix.data) matrix.data = static_cast<char*>(matrix.data) - rows * matrix.row_stride * size_of(matrix.dtype);
+  matrix.batch_stride = matrix.row_stride;
+  return matrix;
+}
 
-// For tiles of `extent` by `block_depth`, of which each of `parts` thread blocks loads its share of every slab's rows.
-Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, int extent, int block_depth,
-                      int parts);
+// An operand's share of a tile.
+struct OperandTile {
+  int extent, block_depth;
+  int parts;        // thread blocks that each load their share of every slab's rows
+  int64_t readers;  // tiles that read the same part of the operand
+  // The TMA unit is slow to fill in rows that do not exist. They can be left stale if that harms only their own
+  // results.
+  bool may_be_stale;
+};
+
+// How many rows of a tile's `extent` the boxes hold between them.
+inline int loaded_rows(const Operand& operand, int extent, int parts) {
+  return parts > 1 ? extent : std::min<int64_t>(extent, operand.extent);
+}
+
+// An unaligned operand gets no map, only its slabs.
+Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, const OperandTile& tile);
 
 }  // namespace fusedops::hopper

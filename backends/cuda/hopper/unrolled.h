@@ -1,10 +1,10 @@
 // Branches cost a lone warp more than its arithmetic does, so the usual epilogues have straight-line code of their
-// own. All others share a loop.
+// own. All others share a loop. Planning and launching both read here which is which.
 #pragma once
 
 #include <iterator>
 
-#include "../../common/abi.h"
+#include "../job.h"
 #include "../kernel_table.h"
 
 namespace fusedops::hopper {
@@ -15,35 +15,52 @@ enum class Store {
   kTransposed,  // straight from the registers, for dense columns
 };
 
+constexpr Store store_for(Layout out) {
+  return is_col_dense(out) ? Store::kTransposed : out == Layout::kRow ? Store::kBulk : Store::kCopied;
+}
+
 struct Unrolled {
   Activation activation;
   Store store;
-  bool saves_preactivation = false, gated = false;
+  bool terms_along_rows = false, saves_preactivation = false, gated = false;
 
   constexpr bool operator==(const Unrolled& other) const {
     return activation == other.activation && store == other.store && gated == other.gated &&
-           saves_preactivation == other.saves_preactivation;
+           saves_preactivation == other.saves_preactivation && terms_along_rows == other.terms_along_rows;
   }
 };
 
-inline constexpr Unrolled kUnrolled[] = {
-    {Activation::kPRelu, Store::kBulk},       {Activation::kPRelu, Store::kCopied},
-    {Activation::kPRelu, Store::kTransposed}, {Activation::kPRelu, Store::kBulk, true},
-    {Activation::kRelu, Store::kBulk},        {Activation::kSigmoid, Store::kBulk},
-    {Activation::kGelu, Store::kBulk},        {Activation::kSilu, Store::kBulk, false, true}};
-constexpr int kUnrolledCount = std::size(kUnrolled), kBulkForm = 0, kCopiedForm = 1;
+inline constexpr Unrolled kUnrolled[] = {{Activation::kPRelu, Store::kBulk},
+                                         {Activation::kPRelu, Store::kCopied},
+                                         {Activation::kPRelu, Store::kTransposed, true},
+                                         {Activation::kPRelu, Store::kBulk, true},
+                                         {Activation::kPRelu, Store::kCopied, true},
+                                         {Activation::kPRelu, Store::kBulk, false, true},
+                                         {Activation::kRelu, Store::kBulk},
+                                         {Activation::kSigmoid, Store::kBulk},
+                                         {Activation::kGelu, Store::kBulk},
+                                         {Activation::kGelu, Store::kBulk, false, true},
+                                         {Activation::kSilu, Store::kBulk, false, false, true},
+                                         {Activation::kSilu, Store::kBulk, false, true, true}};
+constexpr int kUnrolledCount = std::size(kUnrolled);
 
 // Each costs build time, so a kernel has only those that repay it.
-constexpr bool has_unrolled(const Unrolled& form, int cols, int teams, int buffers, int out_bytes) {
-  if (cols < 64 || (form.store != Store::kTransposed && buffers == 0) || (form.gated && !can_gate(cols))) return false;
+constexpr bool has_unrolled(const Unrolled& form, const KernelSpec& spec, int out_bytes) {
+  if (form.store == Store::kTransposed) return true;
+  if (spec.cols < 64 || spec.buffers == 0 || (form.gated && !can_gate(spec.cols))) return false;
+  if (form.store == Store::kCopied && spec.teams > 2) return false;  // too few registers are left
+  if (form.terms_along_rows) return spec.cols == 128 && (spec.pingpong || spec.family == Family::kHopperSplit);
   if (form.activation == Activation::kPRelu && !form.saves_preactivation) return true;
   const bool long_formula = out_bytes == 4 && (form.activation == Activation::kGelu || form.gated);
-  return teams == 2 && cols >= 128 && (out_bytes == 2 || cols == 128) && !long_formula;
+  return spec.teams == 2 && spec.cols >= 128 && (out_bytes == 2 || spec.cols == 128) && !long_formula;
 }
 
-constexpr int find_unrolled(const Unrolled& wanted, int cols, int teams, int buffers, int out_bytes) {
+// The index of the form that serves an output with this layout and this many rows, or -1.
+constexpr int find_unrolled(const Unrolled& wanted, const KernelSpec& spec, Layout out, int64_t rows, int out_bytes) {
+  // Halves are stored four rows at a time.
+  if (wanted.store == Store::kTransposed && out_bytes == 2 && (out != Layout::kCol || rows % 4)) return -1;
   for (int i = 0; i < kUnrolledCount; ++i) {
-    if (kUnrolled[i] == wanted && has_unrolled(wanted, cols, teams, buffers, out_bytes)) return i;
+    if (kUnrolled[i] == wanted && has_unrolled(wanted, spec, out_bytes)) return i;
   }
   return -1;
 }

@@ -21,6 +21,7 @@ bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   return false;
 #endif
   if (card.capability != 90 || s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
+  if (s.kind == Kind::kGroupedOuter && (is_float || spec.cols < 64)) return false;
   if (s.quantized()) return !is_float && (s.kind == Kind::kFp8) == (spec.family == Family::kHopperFp8);
   return (is_float && !s.tf32) == (spec.family == Family::kHopperSplit) && (!s.gated() || can_gate(spec.cols));
 }
@@ -40,7 +41,7 @@ int clusters_at_once(int size, const Card& card) {
 // Ways to share out K, as (split, slices), when the tiles alone leave multiprocessors idle.
 std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card& card) {
   std::vector<std::pair<int, int>> cuts = {{1, 1}};
-  if (whole.signature.grouped() || whole.spec.pingpong) return cuts;
+  if (whole.signature.has_offsets() || whole.spec.pingpong) return cuts;
   const double room = card.multiprocessors * residents(whole.spec) / whole.tiles;
   const int most = std::min(room, whole.blocks / (is_hopper(whole.spec) ? 1 : 2));
   const bool clusters = is_hopper(whole.spec) && whole.plan.multicast == 1;
@@ -57,19 +58,19 @@ std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card&
 bool may_multicast(const Mapping& whole) {
   if (whole.spec.family == Family::kHopperSplit) return false;  // its limit is arithmetic
   return is_hopper(whole.spec) && whole.spec.teams > 1 && !whole.signature.grouped() && whole.rows > whole.spec.rows &&
-         !whole.right_may_stay();
+         !whole.right_stays();
 }
 
 bool may_stream(const Mapping& whole, const Card& card) {
   const double wave = card.multiprocessors * residents(whole.spec), last_wave = std::fmod(whole.tiles, wave);
-  return is_hopper(whole.spec) && !whole.spec.pingpong && !whole.signature.grouped() &&
+  return is_hopper(whole.spec) && !whole.spec.pingpong && !whole.signature.has_offsets() &&
          whole.blocks >= kMaxStreamParts && last_wave > 0 && last_wave < 0.95 * wave && whole.blocks * wave < kMaxUnits;
 }
 
 // Tiles that run together should form a square, so that they share as much as they can in L2.
 int default_swizzle(const Mapping& m, const Card& card) {
   const double width = std::sqrt(double(card.multiprocessors) * m.spec.rows / m.spec.cols);
-  if (m.col_tiles <= width || m.right_may_stay() || m.tiles <= card.multiprocessors) return 1;
+  if (m.col_tiles <= width || m.right_stays() || m.tiles <= card.multiprocessors) return 1;
   return 2048 / (m.spec.rows * m.plan.multicast);
 }
 

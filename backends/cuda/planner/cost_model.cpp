@@ -42,7 +42,7 @@ struct Side {
 };
 
 Side side(const Mapping& m, bool is_right) {
-  const Layout now = is_right ? m.right : m.left, read = readable_layout(m.spec, m.signature.tf32, is_right, now);
+  const Layout now = is_right ? m.right : m.left, read = m.layout_as_read(is_right);
   const int64_t bytes = (is_col_dense(read) ? (is_right ? m.cols : m.rows) : m.signature.k) * m.signature.input_bytes();
   const bool presplit = is_right && m.spec.family == Family::kHopperSplit;
   return {is_col_dense(read), !is_aligned(read), !presplit && (read == now ? bytes : repacked_pitch(bytes)) % 128 != 0,
@@ -135,7 +135,7 @@ double modelled_time(const Mapping& m, const Card& card) {
   if (is_hopper(m.spec)) time += crowding_time(m, left, m.col_tiles);
   if (m.spec.family == Family::kHopper) {
     const double column_blocks = card.multiprocessors * residents(m.spec) / m.col_tiles;
-    const double loads = m.right_may_stay() ? std::min(m.row_tiles, column_blocks) : m.row_tiles;
+    const double loads = m.right_stays() ? std::min(m.row_tiles, column_blocks) : m.row_tiles;
     time += crowding_time(m, right, loads / m.plan.multicast);
   }
   return time + preparing_time(m, left.transposed_bytes + right.transposed_bytes);

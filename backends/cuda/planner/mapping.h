@@ -9,14 +9,6 @@
 
 namespace fusedops {
 
-// The layout in which a kernel will read an operand that has `layout` now. A change means a repacking pass.
-inline Layout readable_layout(const KernelSpec& spec, bool tf32, bool is_right, Layout layout) {
-  if (!is_hopper(spec) || (is_right && spec.family == Family::kHopperSplit)) return layout;
-  // wgmma transposes 16-bit operands in whole slabs; TF32 ones only by way of registers, which suits no ping-pong.
-  const bool may_be_col = is_right ? !tf32 && spec.cols >= 64 : !(tf32 && spec.pingpong);
-  return is_col_dense(layout) && may_be_col ? Layout::kCol : Layout::kRow;
-}
-
 // Counts are doubles because they are multiplied freely; they are exact wherever a plan is feasible.
 struct Mapping {
   const Signature& signature;
@@ -45,13 +37,23 @@ struct Mapping {
   double blocks = std::ceil(double(signature.k) * signature.input_bytes() / block_bytes);  // of K
   int parts = plan.split * plan.slices;
 
-  // Whether each thread block can keep its right operand in shared memory from one tile to the next.
-  bool right_may_stay() const {
-    return !is_quantized(spec) && blocks <= spec.stages && col_tiles <= 8 && signature.batch == 1 && !plan.stream;
+  // Whether each thread block can keep to one column of tiles, and so keep its right operand in shared memory.
+  bool right_stays() const { return col_tiles <= 8 && right_may_stay(spec, plan, blocks, signature.batch == 1); }
+
+  // The layout in which the kernel reads an operand. A change means a repacking pass.
+  Layout layout_as_read(bool is_right) const {
+    const Layout now = is_right ? right : left;
+    if (!is_hopper(spec) || (is_right && spec.family == Family::kHopperSplit)) return now;
+    // The copiers are slower than the TMA unit, so an operand that is read many times is worth a pass.
+    const bool in_words = plan.swap ? signature.b_in_words : signature.a_in_words;
+    if (!is_right && has_copiers(spec) && in_words && col_tiles <= 2 && !signature.grouped()) return now;
+    // wgmma transposes 16-bit operands in whole slabs; TF32 ones only by way of registers, which suits no ping-pong.
+    const bool may_be_col = is_right ? !signature.tf32 && spec.cols >= 64 : !(signature.tf32 && spec.pingpong);
+    return is_col_dense(now) && may_be_col ? Layout::kCol : Layout::kRow;
   }
 
   double repacked_bytes(bool is_right) const {
-    const Layout now = is_right ? right : left, wanted = readable_layout(spec, signature.tf32, is_right, now);
+    const Layout now = is_right ? right : left, wanted = layout_as_read(is_right);
     if (now == wanted) return 0;
     double outer = is_right ? cols : rows, inner = signature.k;
     if (wanted == Layout::kCol) std::swap(outer, inner);

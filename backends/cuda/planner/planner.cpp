@@ -42,7 +42,7 @@ Key bucket(int device, Signature signature) {
   int64_t m = 1;
   while (m < signature.m) m *= 2;
   signature.m = m;
-  signature.heavy_epilogue = false;
+  signature.assume_the_usual();
   return {device, signature};
 }
 

@@ -10,7 +10,8 @@ namespace {
 // In the order of their enums.
 constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32"};
 constexpr std::array kLayoutNames = {"row", "col", "row-unaligned", "col-unaligned", "strided"};
-constexpr std::array kKindNames = {"plain", "gated", "grouped", "grouped-gated", "int4", "int8", "fp8"};
+constexpr std::array kKindNames = {"plain",         "gated", "grouped", "grouped-gated",
+                                   "grouped-outer", "int4",  "int8",    "fp8"};
 
 // An unknown word gives the first value, which the caller's round trip to text then exposes.
 template <typename Enum, typename Names>
@@ -25,7 +26,36 @@ std::string format(const char* pattern, Values... values) {
   return text;
 }
 
+bool is_heavy(const Epilogue& epilogue) {
+  const bool linear = epilogue.activation == Activation::kPRelu || epilogue.activation == Activation::kRelu;
+  return !linear || epilogue.c.data || epilogue.preactivation;
+}
+
+Kind kind_of(const Job& job) {
+  if (job.groups_along_depth) return Kind::kGroupedOuter;
+  if (job.offsets) return job.right.up ? Kind::kGroupedGated : Kind::kGrouped;
+  return job.right.up ? Kind::kGated : Kind::kPlain;
+}
+
 }  // namespace
+
+Signature signature_of(const Job& job) {
+  return {job.left.dtype,
+          job.epilogue.out.dtype,
+          job.tf32,
+          job.offsets ? job.groups : job.batch,
+          job.left.extent,
+          job.right.extent,
+          job.groups_along_depth ? (job.depth + job.groups - 1) / job.groups : job.depth,
+          job.left.layout,
+          transposed(job.right.layout),
+          job.out_layout,
+          kind_of(job),
+          is_heavy(job.epilogue),
+          has_terms(job.epilogue),
+          job.left.in_words,
+          job.right.in_words};
+}
 
 std::string to_text(const Signature& s) {
   return format("%s %s %ld %ld %ld %ld %s %s %s %s", s.tf32 ? "tf32" : kDTypeNames[int(s.input)],
@@ -54,6 +84,7 @@ std::optional<Signature> parse_signature(const std::string& text) {
   s.kind = from_name<Kind>(kKindNames, kind);
   const bool sizes_possible = std::min({s.batch, s.m, s.n}) > 0 && s.k >= 0;
   if (!sizes_possible || (s.output != s.input && s.output != DType::kFloat32) || to_text(s) != text) return {};
+  s.assume_the_usual();
   return s;
 }
 

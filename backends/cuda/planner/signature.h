@@ -10,7 +10,7 @@
 
 namespace fusedops {
 
-enum class Kind : int32_t { kPlain, kGated, kGrouped, kGroupedGated, kInt4, kInt8, kFp8 };
+enum class Kind : int32_t { kPlain, kGated, kGrouped, kGroupedGated, kGroupedOuter, kInt4, kInt8, kFp8 };
 
 struct Signature {
   DType input, output;
@@ -19,17 +19,34 @@ struct Signature {
   int64_t m, n, k;
   Layout a, b, out;  // of a[m, k], b[k, n] and out[m, n]
   Kind kind;
-  bool heavy_epilogue = false;  // a transcendental activation, `c` or a second output; not part of the text
+  // The rest is not part of the text.
+  bool heavy_epilogue = false;  // a transcendental activation, `c` or a second output
+  bool has_terms = true;
+  bool a_in_words = false, b_in_words = false;  // as Operand::in_words
+
+  // What the text implies, for dense operands.
+  void assume_the_usual() {
+    heavy_epilogue = false, has_terms = true;
+    a_in_words = a != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(a) ? m : k) % 2 == 0);
+    b_in_words = b != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(b) ? k : n) % 2 == 0);
+  }
 
   bool gated() const { return kind == Kind::kGated || kind == Kind::kGroupedGated; }
   bool grouped() const { return kind == Kind::kGrouped || kind == Kind::kGroupedGated; }
+  bool has_offsets() const { return grouped() || kind == Kind::kGroupedOuter; }
   bool quantized() const { return kind >= Kind::kInt4; }
   int input_bytes() const { return input == DType::kFloat32 ? 4 : 2; }
   int output_bytes() const { return output == DType::kFloat32 ? 4 : 2; }
 
-  auto fields() const { return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, heavy_epilogue); }
+  auto fields() const {
+    return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, heavy_epilogue, has_terms, a_in_words,
+                    b_in_words);
+  }
   bool operator<(const Signature& other) const { return fields() < other.fields(); }
 };
+
+// Of a job that is not swapped.
+Signature signature_of(const Job& job);
 
 // The text forms of planner_abi.h.
 std::string to_text(const Signature& signature);

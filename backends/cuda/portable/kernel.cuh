@@ -9,9 +9,6 @@
 
 namespace fusedops::portable {
 
-// About as many blocks as can start before the previous kernel ends; later ones gain nothing from a prefetch.
-constexpr int kEarlyBlocks = 256;
-
 struct Params {
   Job job;
   Schedule schedule;
@@ -54,13 +51,8 @@ class Block {
       if (job_.terms_along_rows && row != first_row) quads.load_terms(job_, tile_.right_batch);
       float v[4 * kPatchRows];
       W::join(shared_, v, row, col);
-      quads.finish(job_, v, tile_.padding, [&](auto& values) {
-        if (!job_.right.up) return;
-        float up[4 * kPatchRows];
-        W::join(shared_, up, row, col + kCols / 2);
-#pragma unroll
-        for (int i = 0; i < 4 * kPatchRows; ++i) values[i] *= up[i];
-      });
+      quads.template finish</*kMayGate=*/true>(job_, v, tile_.padding,
+                                               [&](auto& up) { W::join(shared_, up, row, col + kCols / 2); });
     }
   }
 

@@ -5,7 +5,6 @@
 
 #include "../hopper/kernel.cuh"
 #include "abi.h"
-#include "copies.cuh"
 #include "fp8_operand.h"
 
 namespace fusedops::hopper {
@@ -17,8 +16,8 @@ struct Fp8 {
   static constexpr bool kSwapped = is_swapped_fp8(S::kCols);  // the weight lies along the tile's rows
   static constexpr int kTokens = kSwapped ? S::kCols : S::kRows, kColumns = kSwapped ? S::kRows : S::kCols;
   static constexpr int kStrips = ceil_div(kColumns, kStrip), kWidth = kSwapped ? S::kCols : kStrip;  // of one product
-  static constexpr int kLeftBytes = S::kRows * kFp8Depth;
-  static constexpr int kStageBytes = kLeftBytes + S::kCols * kFp8Depth, kBytesPerFill = kPromisedBytes;
+  static constexpr int kRowBytes = S::kRows * kFp8Depth;
+  static constexpr int kLeftBytes = kRowBytes + S::kCols * kFp8Depth, kRightBytes = 0;  // nothing stays
   static_assert(S::kBlocks == 1 && !S::kPingPong && (!kSwapped || kStrips == 1));
 
   struct alignas(16) Scales {
@@ -35,9 +34,12 @@ struct Fp8 {
     bool short_groups;
   };
 
+  static __device__ void prefetch_maps(const Operands& operands, const Job&) {
+    prefetch_map(operands.left), prefetch_map(operands.right);
+  }
+
   // What is not loaded belongs to results that are never stored.
   struct Loader {
-    static constexpr int kKeptBytes = 0;
     const Operands& operands;
     const bool to_pair;
     const int row, col, right_offset, last_block;
@@ -65,19 +67,18 @@ struct Fp8 {
         prefetch_box(kSwapped ? operands.left : operands.right, kSwapped ? left : right);
       } else {
         const int column_bytes = block == last_block ? kColumns / kStrips * 4 : 0;
-        expect_extra(to,
-                     kLeftBytes + operands.right_bytes + token_bytes + strips * (16 + column_bytes) - kBytesPerFill);
-        load_box(to.stage, operands.left, left, to.barrier, false);
-        load_box(to.stage + kLeftBytes + right_offset * kFp8Depth, operands.right, right, to.barrier, to_pair);
-        if (token_bytes) copy_bytes(to, to.scales, of_token, token_bytes);
+        to.expect(kRowBytes + operands.right_bytes + token_bytes + strips * (16 + column_bytes));
+        load_box(to.left, operands.left, left, to.barrier, false);
+        load_box(to.left + kRowBytes + right_offset * kFp8Depth, operands.right, right, to.barrier, to_pair);
+        if (token_bytes) to.copy_bytes(to.scales, of_token, token_bytes);
 #pragma unroll
         for (int i = 0; i < kStrips; ++i) {
           if (i >= strips) break;
           const float* strip = first_strip + i * (operands.steps + kStrip);
-          copy_bytes(to, to.scales + offsetof(Scales, of_step) + i * 16, strip + block * 4, 16);
+          to.copy_bytes(to.scales + offsetof(Scales, of_step) + i * 16, strip + block * 4, 16);
           if (!column_bytes) continue;
-          copy_bytes(to, to.scales + offsetof(Scales, of_column) + i * kStrip * 4,
-                     strip + operands.steps + (kSwapped ? row % kStrip : 0), column_bytes);
+          to.copy_bytes(to.scales + offsetof(Scales, of_column) + i * kStrip * 4,
+                        strip + operands.steps + (kSwapped ? row % kStrip : 0), column_bytes);
         }
       }
       ++block, of_token += operands.a.padded_rows;
@@ -99,7 +100,7 @@ struct Fp8 {
     const uint64_t left = describe(stage + consumer.team_row() * 128) + first * kDepthStep<false>;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const uint64_t right = describe(stage + kLeftBytes + strip * kStrip * 128) + first * kDepthStep<false>;
+      const uint64_t right = describe(stage + kRowBytes + strip * kStrip * 128) + first * kDepthStep<false>;
       float product[kWidth / 2], factors[kWidth / 2];
       begin_products();
 #pragma unroll
@@ -169,7 +170,7 @@ struct Fp8 {
       const int64_t pairs = sizes.depth / 2;
       return encode_map(map, {codes, 0, pairs, 1, DType::kFloat16}, 1, side.extent, pairs, box_rows, kFp8Depth);
     };
-    const int box_rows = right_box_rows<S>(job, plan);
+    const int box_rows = loaded_rows(job.right, S::kCols, plan.multicast) / plan.multicast;
     operands.right_bytes = box_rows * plan.multicast * kFp8Depth;
     FUSEDOPS_TRY(encode(operands.left, job.left, S::kRows));
     FUSEDOPS_TRY(encode(operands.right, job.right, box_rows));

@@ -4,7 +4,6 @@
 
 #include "../hopper/kernel.cuh"
 #include "abi.h"
-#include "copies.cuh"
 #include "decode.cuh"
 #include "stages.h"
 
@@ -16,9 +15,8 @@ struct Integer {
   using Shape = S;
   static constexpr int depth_for(int bits) { return integer_stage_depth(kInt4Depth, bits); }
   static constexpr int kStrips = S::kRows / 64, kStripBytes = depth_for(8) * 64;
-  static constexpr int kSlabBytes = S::kCols * 128, kRightBytes = kInt4Depth / 64 * kSlabBytes;
-  static constexpr int kStageBytes = kRightBytes + kStrips * kStripBytes;
-  static constexpr int kBytesPerFill = kPromisedBytes;
+  static constexpr int kSlabBytes = S::kCols * 128, kSlabsBytes = kInt4Depth / 64 * kSlabBytes;
+  static constexpr int kLeftBytes = kSlabsBytes + kStrips * kStripBytes, kRightBytes = 0;  // nothing stays
   static_assert(S::kBlocks == 1 && !S::kPingPong);
 
   struct alignas(16) Scales {
@@ -32,9 +30,10 @@ struct Integer {
     int block_a_bytes, block_code_bytes, block_scale_bytes, prefetch_blocks;
   };
 
+  static __device__ void prefetch_maps(const Operands& operands, const Job&) { prefetch_map(operands.a); }
+
   // Stale codes past the end of K decode to finite values, and meet zeros of a. Stale rows and columns are not stored.
   struct Loader {
-    static constexpr int kKeptBytes = 0;
     const Operands& operands;
     const bool to_pair;
     const int strips, a_offset;
@@ -57,19 +56,18 @@ struct Integer {
     __device__ __forceinline__ void fill(const StageFill& to) {
       const int code_bytes = min(int64_t{operands.block_code_bytes}, codes_left);
       const uint8_t* group = scales + int64_t{at.inner >> operands.group_shift} * PackedSizes::kGroupBytes;
-      expect_extra(to, strips * (code_bytes + operands.block_scale_bytes) + operands.block_a_bytes - kBytesPerFill);
+      to.expect(strips * (code_bytes + operands.block_scale_bytes) + operands.block_a_bytes);
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) {
         if (i >= strips) break;
-        copy_bytes(to, to.stage + kRightBytes + i * kStripBytes, codes + i * operands.strip_code_bytes, code_bytes);
-        copy_bytes(to, to.scales + i * sizeof(Scales::of[0]), group + i * operands.strip_scale_bytes,
-                   operands.block_scale_bytes);
+        to.copy_bytes(to.left + kSlabsBytes + i * kStripBytes, codes + i * operands.strip_code_bytes, code_bytes);
+        to.copy_bytes(to.scales + i * sizeof(Scales::of[0]), group + i * operands.strip_scale_bytes,
+                      operands.block_scale_bytes);
       }
-      if (to.prefetch_only) prefetch_map(operands.a);
 #pragma unroll
       for (int slab = 0; slab < kInt4Depth / 64; ++slab) {
         if (to.prefetch_only || (slab >= depth_for(8) / 64 && operands.bits == 8)) break;
-        load_box(to.stage + slab * kSlabBytes + a_offset, operands.a, {at.inner + slab * 64, at.outer, 0}, to.barrier,
+        load_box(to.left + slab * kSlabBytes + a_offset, operands.a, {at.inner + slab * 64, at.outer, 0}, to.barrier,
                  to_pair);
       }
       at.inner += operands.block_depth, codes += code_bytes, codes_left -= code_bytes;
@@ -89,7 +87,7 @@ struct Integer {
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       const uint8_t* stage = consumer.await_stage();
-      const uint4* codes = reinterpret_cast<const uint4*>(stage + kRightBytes + strip * kStripBytes) + thread;
+      const uint4* codes = reinterpret_cast<const uint4*>(stage + kSlabsBytes + strip * kStripBytes) + thread;
       const auto& scales = consumer.shared.scales[consumer.stage].of[strip];
       const uint64_t right = describe(shared_address(stage));
       alignas(16) uint32_t words[kSteps * kWordsPerStep];
@@ -156,7 +154,7 @@ struct Integer {
     operands.block_code_bytes = depth * 64 * operands.bits / 8;
     operands.block_scale_bytes = std::max(depth >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
     operands.prefetch_blocks = S::kTeams == 1 ? 5 : 2;
-    const int box_rows = right_box_rows<S>(job, plan);
+    const int box_rows = loaded_rows(job.right, S::kCols, plan.multicast) / plan.multicast;
     operands.block_a_bytes = box_rows * plan.multicast * depth * 2;
     FUSEDOPS_TRY(encode_map(operands.a, job.right, 1, job.right.extent, job.depth, box_rows, 128));
     return launch_gemm(launch, job, plan, depth, params);
