@@ -126,12 +126,11 @@ __device__ __forceinline__ void store_sums(const ColumnSums& target, int64_t ind
 
 template <typename T, int kWidth>
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void activation_backward_kernel(const Arguments arguments) {
-  follow_previous_kernel();
   __shared__ float exchange[2 * kWidth][kThreads];
   const Plan& plan = arguments.plan;
   uint32_t tile = block_index();
   const uint32_t chunk = plan.tiles.take(tile);
-  if (chunk >= plan.chunks) return;
+  if (chunk >= plan.chunks) return;  // never all blocks, so the others wait for the previous kernel
   uint32_t fixed_block = chunk;
   const int64_t walk_chunk = plan.fixed_blocks.take(fixed_block);
 
@@ -146,6 +145,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void activation_backward
   const int64_t first = walk_chunk * plan.walk_lanes + walk_lane;
   const bool active = own_slot < plan.slots.value && lane < plan.lanes.value && slot < plan.all_slots;
 
+  follow_previous_kernel();
   float sums[2 * kWidth] = {};
   if (active && fixed < plan.all_fixed) walk<T, kWidth>(arguments, slot, fixed, first, sums);
 
@@ -183,7 +183,8 @@ struct FinishArguments {
 };
 
 __global__ __launch_bounds__(kFinishThreads) void finish_sums_kernel(const FinishArguments arguments) {
-  follow_previous_kernel();
+  admit_next_kernel();
+  await_previous_kernel();
   __shared__ float exchange[1][kFinishThreads];
   const bool is_first = block_index() < arguments.first.blocks;
   const Partials partials = is_first ? arguments.first : arguments.second;

@@ -1,6 +1,4 @@
 // The cards, and launching on them.
-#include <random>
-
 #include "launch.h"
 
 namespace fusedops {
@@ -21,11 +19,6 @@ Status prepare_launch(const Context& context, Launch& launch) {
   }
   launch = {context, card};
   return nullptr;
-}
-
-uint64_t fresh_token() {
-  static std::atomic<uint64_t> count = uint64_t{std::random_device()()} << 32 | std::random_device()();
-  return ++count * 0x9e3779b97f4a7c15;
 }
 
 Status launch_early(const void* kernel, const Context& context, const Geometry& geometry, const void* params) {

@@ -22,7 +22,11 @@ __global__ void __launch_bounds__(kThreads) join_slices_kernel(const __grid_cons
   const uint32_t rows = job.left.extent;
   const uint32_t col = clamped % params.quads_per_row * 4;
   Quads<1> quad{{line / rows, line % rows, col, 1, int(job.right.extent - col)}};
-  follow_previous_kernel();
+  if (index < params.quads_per_row || (job.terms_along_rows && col == 0)) {
+    prefetch_terms(job.epilogue, quad.batch, job.terms_along_rows ? quad.row : col);
+  }
+  admit_next_kernel();
+  await_previous_kernel();
   quad.load_terms(job, quad.batch);
   const float* first = static_cast<const float*>(params.partial.data) +
                        offset_of(params.partial, quad.batch * params.slices, quad.row, col);

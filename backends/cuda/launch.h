@@ -31,9 +31,6 @@ struct Launch : Context {
 
 Status prepare_launch(const Context& context, Launch& launch);
 
-// A number that scratch memory all but surely does not hold, nor anything near it.
-uint64_t fresh_token();
-
 inline Status status_of(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();  // so that the next call starts clean

@@ -94,21 +94,18 @@ __device__ __forceinline__ uint32_t pack(float first, float second) {
 }
 
 // Predicated accesses, for which the compiler would branch. A load that does not happen gives zero.
-template <bool kPastL1 = false, typename T>
+template <typename T>
 __device__ __forceinline__ T load_if(bool wanted, const T* source) {
   std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t> bits = 0;
-#define FUSEDOPS_LOAD_IF(KIND, REGISTER)                                                    \
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global" KIND " %0, [%1];\n}" \
-               : REGISTER(bits)                                                             \
-               : "l"(source), "r"(int{wanted}))
   if constexpr (sizeof(T) == 2) {
-    FUSEDOPS_LOAD_IF(".b16", "+h");
-  } else if constexpr (kPastL1) {
-    FUSEDOPS_LOAD_IF(".cg.b32", "+r");
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b16 %0, [%1];\n}"
+                 : "+h"(bits)
+                 : "l"(source), "r"(int{wanted}));
   } else {
-    FUSEDOPS_LOAD_IF(".b32", "+r");
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b32 %0, [%1];\n}"
+                 : "+r"(bits)
+                 : "l"(source), "r"(int{wanted}));
   }
-#undef FUSEDOPS_LOAD_IF
   return reinterpret_cast<const T&>(bits);
 }
 

@@ -8,7 +8,7 @@
 namespace fusedops {
 namespace {
 
-constexpr int kThreads = 256, kPerThread = 4;  // vectors of 16 bytes
+constexpr int kThreads = 256, kPerThread = 4;  // a thread copies the same 16 bytes of this many rows
 constexpr int kMaxCopies = 3;                  // left, right and up
 
 // Sources and targets are [count, outer, inner]; a target is dense along inner.
@@ -16,10 +16,10 @@ struct Copy {
   Matrix source;
   const char* source_end;
   uint4* target;
-  int64_t inner, pitch, vectors;  // the last two in vectors
-  // Neighbouring lanes take a run of a row's vectors, then go down the rows: all of them, or the two of one sector if
-  // the source is dense along outer.
-  WideDivisor run, outer, runs;
+  int64_t outer, inner, pitch, threads;  // the pitch in vectors
+  // Neighbouring lanes take a run of a row's vectors, then go down a band of rows. A run is the whole row, or one
+  // sector if the source is dense along outer. A thread has one row in each band.
+  WideDivisor run, band, runs;
   const int64_t* row_index;
   int64_t source_rows;
   uint32_t first_block;
@@ -45,27 +45,38 @@ __device__ __forceinline__ uint4 shifted(uint32_t (&window)[8], uint32_t start) 
 template <typename Element, typename Index>
 __device__ __forceinline__ void copy_vectors(const Copy& copy, bool gates_next) {
   constexpr int kWidth = 16 / sizeof(Element);
+  const Index index = Index{blockIdx.x - copy.first_block} * kThreads + threadIdx.x, band = copy.band.value;
+  Index vector = index, first_row = copy.run.as<Index>().take(vector), run = copy.band.as<Index>().take(first_row);
+  const Index batch = copy.runs.as<Index>().take(run);
+  vector += run * Index(copy.run.value);
+  const int64_t step = copy.source.col_stride, first = int64_t(vector) * kWidth;
+  const int width = max(min(copy.inner - first, int64_t{kWidth}), int64_t{0});
+  const Element* column =
+      static_cast<const Element*>(copy.source.data) + batch * copy.source.batch_stride + first * step;
+  uint4* target = copy.target + ((batch * Index(copy.outer) + first_row) * Index(copy.pitch) + vector);
+  const Index target_step = band * Index(copy.pitch);
+
   const Element* sources[kPerThread];
-  uint4* targets[kPerThread];
   int valid[kPerThread];  // elements, or -1 where there is nothing to write
-  const int64_t step = copy.source.col_stride;
-  if (copy.row_index) await_previous_kernel();
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
-    const Index index = (Index{blockIdx.x - copy.first_block} * kPerThread + i) * kThreads + threadIdx.x;
-    Index vector = index, outer = copy.run.as<Index>().take(vector), run = copy.outer.as<Index>().take(outer);
-    const Index batch = copy.runs.as<Index>().take(run);
-    vector += run * Index(copy.run.value);
-    int64_t row = outer;
-    valid[i] = index < copy.vectors ? max(min(copy.inner - int64_t(vector) * kWidth, int64_t{kWidth}), int64_t{0}) : -1;
-    if (copy.row_index && valid[i] > 0) {
-      row = copy.row_index[outer];
-      if (row < 0 || row >= copy.source_rows) valid[i] = row = 0;
+    const Index row = first_row + i * band;
+    valid[i] = index < Index(copy.threads) && row < Index(copy.outer) ? width : -1;
+    sources[i] = column + row * copy.source.row_stride;
+  }
+  if (copy.row_index) {
+    await_previous_kernel();
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      const int64_t row = valid[i] > 0 ? copy.row_index[first_row + i * band] : 0;
+      if (row < 0 || row >= copy.source_rows) valid[i] = min(valid[i], 0);
+      sources[i] = column + row * copy.source.row_stride;
     }
-    sources[i] = static_cast<const Element*>(copy.source.data) + batch * copy.source.batch_stride +
-                 row * copy.source.row_stride + int64_t(vector) * kWidth * step;
-    targets[i] = copy.target + ((batch * Index(copy.outer.value) + outer) * Index(copy.pitch) + vector);
-    if (valid[i] > 0 && blockIdx.x < 2 * kEarlyBlocks) prefetch_l2(sources[i]);
+  } else if (blockIdx.x < 2 * kEarlyBlocks) {
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      if (valid[i] > 0) prefetch_l2(sources[i]);
+    }
   }
   if (gates_next) await_previous_kernel();
   admit_next_kernel();
@@ -75,7 +86,7 @@ __device__ __forceinline__ void copy_vectors(const Copy& copy, bool gates_next) 
   bool in_windows = step == 1;
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i)
-    in_windows &= valid[i] <= 0 || reinterpret_cast<const char*>(sources[i]) + 32 <= copy.source_end;
+    in_windows &= valid[i] <= 0 || reinterpret_cast<const char*>(sources[i]) <= copy.source_end - 32;
   if (in_windows) {
     uint32_t windows[kPerThread][2][4];
 #pragma unroll
@@ -88,7 +99,7 @@ __device__ __forceinline__ void copy_vectors(const Copy& copy, bool gates_next) 
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       store_bits_if(
-          valid[i] >= 0, targets[i],
+          valid[i] >= 0, target + i * target_step,
           shifted(reinterpret_cast<uint32_t (&)[8]>(windows[i]), reinterpret_cast<uintptr_t>(sources[i]) % 16));
     }
   } else {
@@ -101,14 +112,14 @@ __device__ __forceinline__ void copy_vectors(const Copy& copy, bool gates_next) 
     for (int i = 0; i < kPerThread; ++i) {
       uint4 vector;
       memcpy(&vector, values[i], sizeof vector);
-      store_bits_if(valid[i] >= 0, targets[i], vector);
+      store_bits_if(valid[i] >= 0, target + i * target_step, vector);
     }
   }
 }
 
 // 32-bit indices are several times cheaper.
 template <typename Element, typename Index>
-__global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 5) repack_kernel(const __grid_constant__ Params params) {
   int which = 0;
   while (which + 1 < params.count && blockIdx.x >= params.copies[which + 1].first_block) ++which;
   copy_vectors<Element, Index>(params.copies[which], params.gates_next);
@@ -119,14 +130,16 @@ Copy copy_of(const Matrix& source, int64_t count, int64_t outer, int64_t inner, 
   const int64_t pitch = std::max<int64_t>(repacked_pitch(inner * element) / 16, 1);
   const int64_t run = source.row_stride == 1 && source.col_stride != 1 && pitch % 2 == 0 ? 2 : pitch;
   const int64_t last = offset_of(source, count - 1, (wish.row_index ? wish.source_rows : outer) - 1, inner - 1);
+  const int64_t band = ceil_div(outer, kPerThread);
   return {source,
           static_cast<const char*>(source.data) + (last + 1) * element,
           nullptr,
+          outer,
           inner,
           pitch,
-          count * outer * pitch,
+          count * band * pitch,
           WideDivisor::of(run),
-          WideDivisor::of(std::max<int64_t>(outer, 1)),
+          WideDivisor::of(std::max<int64_t>(band, 1)),
           WideDivisor::of(pitch / run),
           wish.row_index,
           wish.source_rows};
@@ -148,9 +161,9 @@ Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int cou
       Matrix source = by_rows ? static_cast<Matrix>(operand) : transposed(operand);
       source.data = *data;
       Copy& copy = params.copies[params.count++] = copy_of(source, operand.count, outer, inner, *wish);
-      FUSEDOPS_TRY(launch.scratch(std::max<int64_t>(copy.vectors, 1) * 16, *data));
+      FUSEDOPS_TRY(launch.scratch(std::max<int64_t>(operand.count * outer * copy.pitch, 1) * 16, *data));
       copy.target = static_cast<uint4*>(*data), copy.first_block = blocks;
-      blocks += ceil_div(copy.vectors, kThreads * kPerThread);
+      blocks += ceil_div(copy.threads, kThreads);
     }
     const int64_t stride = repacked_pitch(inner * element) / element;
     operand.batch_stride = operand.count > 1 ? outer * stride : 0;

@@ -95,9 +95,6 @@ class Scheduler {
   // This block's place in its cluster.
   __device__ int rank() const { return rank_; }
 
-  // Chooses the next tile, in place of the fixed order.
-  __device__ void go_to(uint32_t unit) { unit_ = unit; }
-
   __device__ bool next(Tile& tile) {
     tile.takes_over = tile.hands_over = tile.skipped_depth = 0;
     if (rarely(unit_ >= schedule_.units)) return next_streamed(tile);

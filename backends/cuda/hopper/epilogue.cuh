@@ -60,14 +60,35 @@ class WarpEpilogue {
   // `own` is this warp's part of the tile, or the piece of that which lies at the front of `sums`.
   __device__ __forceinline__ void run(const Sums& sums, const Window& own, bool padding, const ColumnTerms* terms) {
     const int form = padding ? -1 : output_.unrolled;
-    if (form < 0 || !output_.whole_tiles) run_general(sums, own, padding, terms, form >= 0);
-    if (form < 0) return;
-    if (job_.epilogue.out.dtype == DType::kFloat32) return run_unrolled<float, 0>(form, sums, own, terms);
-    if (job_.epilogue.out.dtype == DType::kFloat16) return run_unrolled<__half, 0>(form, sums, own, terms);
-    run_unrolled<__nv_bfloat16, 0>(form, sums, own, terms);
+    if (rarely(form < 0 || !output_.whole_tiles)) run_general(sums, own, padding, terms, form >= 0);
+    // A switch, since each link of a chain of tests would be a jump to code that is not in cache yet.
+    static_assert(kUnrolledCount == 12);
+#define FUSEDOPS_CASE(INDEX) \
+  case INDEX:                \
+    return run_unrolled<INDEX>(sums, own, terms)
+#define FUSEDOPS_CASES(FORM)   \
+  FUSEDOPS_CASE(3 * FORM);     \
+  FUSEDOPS_CASE(3 * FORM + 1); \
+  FUSEDOPS_CASE(3 * FORM + 2)
+    switch (3 * form + int(job_.epilogue.out.dtype)) {
+      FUSEDOPS_CASES(0);
+      FUSEDOPS_CASES(1);
+      FUSEDOPS_CASES(2);
+      FUSEDOPS_CASES(3);
+      FUSEDOPS_CASES(4);
+      FUSEDOPS_CASES(5);
+      FUSEDOPS_CASES(6);
+      FUSEDOPS_CASES(7);
+      FUSEDOPS_CASES(8);
+      FUSEDOPS_CASES(9);
+      FUSEDOPS_CASES(10);
+      FUSEDOPS_CASES(11);
+    }
+#undef FUSEDOPS_CASES
+#undef FUSEDOPS_CASE
   }
 
-  __device__ void drain() const { commit_stores(), await_store_reads<0>(); }
+  __device__ void drain() const { await_store_reads<0>(); }
 
  private:
   // Not unrolled: every activation and way of storing then costs code for one step, not for the whole tile.
@@ -94,7 +115,7 @@ class WarpEpilogue {
             with_element_type(job_.epilogue.out.dtype, [&](auto type) {
               using T = decltype(type);
               // The maps suit the steps of the unrolled form, if there is one.
-              if (output_.bulk && output_.unrolled < 0) return store_bulk<T>(values, at, part);
+              if (output_.bulk && output_.unrolled < 0) return stage_for_bulk<T>(values, at, part), send();
               copy_elements<Bits<T>, kWidth * sizeof(T)>(stage_for_copy<T>(values), corner<T>(at, part),
                                                          job_.epilogue.out.row_stride, at, consumer_.lane);
             });
@@ -127,21 +148,18 @@ class WarpEpilogue {
     }
   }
 
-  template <typename T, int kIndex>
-  __device__ __forceinline__ void run_unrolled(int form, const Sums& sums, const Window& own,
-                                               const ColumnTerms* terms) {
-    if constexpr (kIndex < kUnrolledCount) {
-      constexpr Unrolled kForm = kUnrolled[kIndex];
-      if constexpr (has_unrolled(kForm, S::kSpec, sizeof(T))) {
-        if (form == kIndex) {
-          if constexpr (kForm.store == Store::kTransposed) {
-            return run_transposed<T, kForm.activation>(sums, own, terms);
-          } else {
-            return run_staged<T, kIndex>(sums, own, terms);
-          }
-        }
+  template <int kCase>
+  __device__ __forceinline__ void run_unrolled(const Sums& sums, const Window& own, const ColumnTerms* terms) {
+    constexpr Unrolled kForm = kUnrolled[kCase / 3];
+    constexpr DType kType = DType(kCase % 3);
+    using T = std::conditional_t<kType == DType::kFloat32, float,
+                                 std::conditional_t<kType == DType::kFloat16, __half, __nv_bfloat16>>;
+    if constexpr (has_unrolled(kForm, S::kSpec, sizeof(T))) {
+      if constexpr (kForm.store == Store::kTransposed) {
+        run_transposed<T, kForm.activation>(sums, own, terms);
+      } else {
+        run_staged<T, kCase / 3>(sums, own, terms);
       }
-      run_unrolled<T, kIndex + 1>(form, sums, own, terms);
     }
   }
 
@@ -160,7 +178,7 @@ class WarpEpilogue {
       for (int step = 0; step < kPerBlock; ++step) {
         const int col = step * 2 * kValues;
         const Window at = own.moved(block * 64, col);
-        if (kBulk ? step > 0 && at.cols <= 0 : at.rows < 16 || at.cols < 2 * kValues) break;
+        if (!kBulk && (at.rows < 16 || at.cols < 2 * kValues)) break;
         const auto for_each_term = [&](auto body) {
           kRowTerms ? for_each_row_term<kValues>(terms + block * 64, body)
                     : for_each_column_term<kValues>(terms + col, body);
@@ -168,22 +186,34 @@ class WarpEpilogue {
         float v[kValues];
         for_each_term(
             [&](int i, ColumnTerms term) { v[i] = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], term); });
-        if (kForm.saves_preactivation) store_bulk<T>(v, at, kPreactivation);
-        if constexpr (kForm.saves_preactivation && kGated) {
-          store_bulk<T>(reinterpret_cast<const float (&)[kValues]>(sums[block][S::kCols / 4 + col / 2]), at,
-                        kUpProduct);
+        const auto finish = [&] {
+          for_each_term([&](int i, ColumnTerms term) {
+            v[i] = activate<kActivation, T>(v[i], term.slope);
+            if constexpr (kGated) v[i] *= sums[block][S::kCols / 4 + col / 2 + i];
+          });
+        };
+        if (!kForm.saves_preactivation) finish();
+        // Leaving only here keeps the arithmetic ahead of the wait for a buffer.
+        if (kBulk) pin(v);
+        if (kBulk && step > 0 && at.cols <= 0) break;
+        // With buffers to spare, a step is sent only once the next is worked out, when its writes have long landed.
+        bool first = block == 0 && step == 0;
+        const auto store_bulk = [&](const float (&values)[kValues], int part) {
+          if (S::kBuffers > 1 && !first) send();
+          stage_for_bulk<T>(values, at, part);
+          if (S::kBuffers == 1) send();
+          first = false;
+        };
+        if constexpr (kForm.saves_preactivation) {
+          store_bulk(v, kPreactivation);
+          if constexpr (kGated)
+            store_bulk(reinterpret_cast<const float (&)[kValues]>(sums[block][S::kCols / 4 + col / 2]), kUpProduct);
+          finish();
         }
-        for_each_term([&](int i, ColumnTerms term) {
-          v[i] = activate<kActivation, T>(v[i], term.slope);
-          if constexpr (kGated) v[i] *= sums[block][S::kCols / 4 + col / 2 + i];
-        });
-        if constexpr (kBulk) {
-          store_bulk<T>(v, at, kResult);
-        } else {
-          shifter.copy(stage_for_copy<T>(v), step);
-        }
+        kBulk ? store_bulk(v, kResult) : shifter.copy(stage_for_copy<T>(v), step);
       }
     }
+    if (kBulk && S::kBuffers > 1) send();
   }
 
   template <typename T, Activation kActivation>
@@ -259,12 +289,9 @@ class WarpEpilogue {
 
   template <typename T, int kValues>
   __device__ __forceinline__ uint8_t* stage(const float (&v)[kValues]) const {
-    uint8_t* buffer = reinterpret_cast<uint8_t*>(&consumer_.shared) + offsetof(Shared<Mainloop>, buffers) +
-                      (consumer_.warp * S::kBuffers + buffer_ % S::kBuffers) * kBufferBytes -
-                      buffer_ / S::kBuffers * Shared<Mainloop>::kBuffersBytes;
-    stage_step<T>(buffer, v, consumer_.lane, [&] {
-      if (!consumer_.staging.doubles_buffers) await_store_reads<S::kBuffers - 1>();
-      if (consumer_.staging.doubles_buffers && buffer_ == 0) await_store_reads<0>();
+    uint8_t* buffer = consumer_.shared.buffers + (consumer_.warp * S::kBuffers + buffer_) * kBufferBytes;
+    stage_step<T>(buffer, v, consumer_.lane, [] {
+      await_store_reads<S::kBuffers - 1>();
       __syncwarp();
     });
     return buffer;
@@ -278,20 +305,26 @@ class WarpEpilogue {
   }
 
   template <typename T, int kValues>
-  __device__ __forceinline__ void store_bulk(const float (&v)[kValues], const Window& at, int part) {
-    const uint8_t* buffer = stage<T>(v);
+  __device__ __forceinline__ void stage_for_bulk(const float (&v)[kValues], const Window& at, int part) {
+    staged_ = {shared_address(stage<T>(v)), part, {at.col, at.row, at.batch}};
+  }
+
+  __device__ __forceinline__ void send() {
     fence_for_async_reads();
     __syncwarp();
-    store_box(output_.maps[part], {at.col, at.row, at.batch}, shared_address(buffer));
-    buffer_ = buffer_ + 1 & (S::kBuffers << consumer_.staging.doubles_buffers) - 1;
-    // A commit takes a place in the TMA unit's short queue, as a store does.
-    if (!consumer_.staging.doubles_buffers || buffer_ == 0) commit_stores();
+    store_box(output_.maps[staged_.part], staged_.corner, staged_.address);
+    buffer_ = (buffer_ + 1) % S::kBuffers;
   }
 
   const Job& job_;
   const Output& output_;
   const Consumer<Mainloop>& consumer_;
   uint32_t buffer_ = 0;
+  struct {
+    uint32_t address;
+    int part;
+    Corner corner;
+  } staged_;
 };
 
 }  // namespace fusedops::hopper

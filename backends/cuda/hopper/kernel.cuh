@@ -10,7 +10,6 @@
 
 #include "cluster_join.cuh"
 #include "copier.cuh"
-#include "dealer.cuh"
 #include "epilogue.cuh"
 #include "relay.cuh"
 
@@ -23,7 +22,6 @@ struct Params {
   Job job;
   Schedule schedule;
   Relay relay;
-  Deck deck;
   Staging staging;
   int pieces;  // see ClusterJoin
 };
@@ -46,8 +44,6 @@ __device__ __forceinline__ void init_barriers(const Params<Mainloop>& params, Sh
   } else if (warp == 3) {
     Mainloop::prefetch_maps(params.operands, params.job);
     if (params.output.bulk) prefetch_map(params.output.maps[0]);
-    if (S::kHasDealer && params.deck.counters)
-      init(shared.deal_full, 1), init(shared.deal_empty, DealtScheduler<Mainloop>::kReaders);
   }
   publish_barriers();
 }
@@ -66,20 +62,19 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
   const Job& job = params.job;
   const int multicast = params.schedule.multicast;
   const bool by_copiers = S::kHasCopiers && params.staging.left_by_copiers;
-  DealtScheduler<Mainloop> scheduler(job, params.schedule, params.deck, shared);
+  Scheduler scheduler(job, params.schedule);
   StageFill fill{0, 0, 0, 0, /*prefetch_only=*/true};
   if (job.offsets) await_previous_kernel();  // a grouped product's tiles depend on global memory
   Tile tile{};
   bool more = scheduler.next(tile);
   fill.skip_left = by_copiers || !prefetches_left(job, tile), fill.skip_right = !prefetches_right(job, tile);
-  if (more && !job.offsets && !(fill.skip_left && fill.skip_right) && elect_one()) {
+  if (more && !job.offsets && !(fill.skip_left && fill.skip_right)) {
     // Draw the first blocks into L2 while the previous kernel ends.
     Loader loader(params.operands, job, tile, multicast, scheduler.rank());
 #pragma unroll 1
     for (int block = min(tile.blocks, params.operands.prefetch_blocks); block > 0; --block) loader.fill(fill);
   }
   await_barriers(params);
-  if (!elect_one()) return;
   fill.prefetch_only = false, fill.skip_left = by_copiers;
   Ring<Mainloop> ring(shared, params.staging);
   for (bool first = true; more; more = scheduler.next(tile), first = false) {
@@ -105,7 +100,7 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
   constexpr int kPerLane = std::extent_v<decltype(shared.terms), 1> / 32;
   const Job& job = params.job;
   const int lane = threadIdx.x % 32;
-  DealtScheduler<Mainloop> scheduler(job, params.schedule, params.deck, shared);
+  Scheduler scheduler(job, params.schedule);
   ColumnTerms terms[kPerLane];
   int loaded_first = -1, loaded_batch = -1;
   if (job.offsets) await_previous_kernel();
@@ -142,19 +137,16 @@ __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Share
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, Shared<Mainloop>& shared, int warp) {
-  DealtScheduler<Mainloop> scheduler(params.job, params.schedule, params.deck, shared);
+  Scheduler scheduler(params.job, params.schedule);
   Consumer<Mainloop> consumer(shared, params.staging, warp, params.schedule.multicast, scheduler.rank());
   WarpEpilogue<Mainloop> epilogue(params.job, params.output, consumer);
   const int slot = S::kPingPong ? consumer.team() : 0;
-  await_previous_kernel();
   Tile tile;
+  await_previous_kernel();
   for (uint32_t count = 0; scheduler.next(tile); ++count) {
-    const uint32_t parity = count / S::kTilesInFlight % 2;
-    if constexpr (S::kPingPong) {
-      if (count % 2 != slot) {
-        consumer.skip(tile.blocks);
-        continue;
-      }
+    if (S::kPingPong && count % 2 != slot) {
+      consumer.skip(tile.blocks);
+      continue;
     }
     typename S::Sums sums;
     if constexpr (S::kTeams > 1 && S::kBlocks * S::kCols / 2 + 64 >= S::kTeamRegisters) {
@@ -166,7 +158,7 @@ __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, S
     }
     if constexpr (S::kPingPong) consumer.await_turn();
     Mainloop::multiply(params.operands, params.job, consumer, tile.blocks, sums);
-    await(shared_address(&shared.terms_full[slot]), parity);
+    await(shared_address(&shared.terms_full[slot]), count / S::kTilesInFlight % 2);
     const TileNote note = shared.notes[slot];
     Window own = note.window.moved(consumer.warp_row(), 0);
     const ColumnTerms* terms = shared.terms[slot];
@@ -200,28 +192,29 @@ __global__ void __launch_bounds__(S::kThreads, S::kResidents) gemm(const __grid_
   auto& shared =
       *static_cast<Shared<Mainloop>*>(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(memory), 0)));
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), helper = warp - 4 * S::kTeams;
-  if (helper >= 0) {
-    if constexpr (S::kTeams > 1) shrink_registers<S::kLoaderRegisters>();
-    if (helper == 0) {
-      load_operands(params, shared);
-    } else {
-      await_barriers(params);
-      if (helper == 1) {
-        load_terms(params, shared);
-      } else if (S::kHasCopiers && params.staging.left_by_copiers) {
-        if constexpr (S::kHasCopiers)
-          copy_left<Mainloop>(params.job, params.schedule, params.operands.left, {shared, params.staging}, helper - 2);
-      } else if (S::kHasDealer && params.deck.counters && helper == 2 && elect_one()) {
-        deal_tiles(params.deck, params.schedule, shared);
-      }
-    }
-    __syncwarp();
-    if (params.schedule.split > 1) meet_cluster();  // the teams' barrier in ClusterJoin
-  } else {
+  // A launch prefetches the start of a kernel's code. This order of the branches, and the vote, make the assembler put
+  // the loader there.
+  if (helper < 0) {
     init_barriers(params, shared, warp);
     await_barriers(params);
     if constexpr (S::kTeams > 1) grow_registers<S::kTeamRegisters>();
     multiply_tiles(params, shared, warp);
+  } else {
+    if constexpr (S::kTeams > 1) shrink_registers<S::kLoaderRegisters>();
+    if (__any_sync(kWholeWarp, helper > 0)) {
+      await_barriers(params);
+      if (helper == 1) {
+        load_terms(params, shared);
+      } else if constexpr (S::kHasCopiers) {
+        const Ring<Mainloop> ring(shared, params.staging);
+        if (params.staging.left_by_copiers)
+          copy_left(params.job, params.schedule, params.operands.left, ring, helper - 2);
+      }
+    } else {
+      load_operands(params, shared);
+    }
+    __syncwarp();
+    if (params.schedule.split > 1) meet_cluster();  // the teams' barrier in ClusterJoin
   }
   // A block's shared memory must outlive the others' reads of it and their arrivals at its barriers.
   if (params.schedule.cluster.value > 1) meet_cluster();
@@ -246,17 +239,9 @@ Status launch_gemm(const Launch& launch, const Job& job, const Plan& plan, int b
       plan.swizzle == 1 && in_whole_rows &&
       ceil_div(schedule.units, in_whole_rows) * 32 <= ceil_div(schedule.units, clusters) * 33;
   if (staging.right_stays) clusters = in_whole_rows;
-  const auto stages_beside = [&](bool buffers) {
-    return Shared<Mainloop>::stages_beside(schedule.blocks_per_part, buffers);
-  };
-  staging.doubles_buffers = staging.right_stays && !job.epilogue.preactivation && stages_beside(true) >= S::kStages;
-  staging.stages = Divisor::of(staging.right_stays ? stages_beside(staging.doubles_buffers) : S::kStages);
+  staging.stages =
+      Divisor::of(staging.right_stays ? Shared<Mainloop>::stages_beside(schedule.blocks_per_part) : S::kStages);
   staging.left_by_copiers = !is_aligned(job.left.layout);
-  params.deck = {};
-  if (S::kHasDealer && staging.right_stays && !staging.left_by_copiers && cluster == 1 &&
-      schedule.units > 2 * kFixedRounds * clusters) {
-    FUSEDOPS_TRY(prepare_deck(launch, schedule, clusters, params.deck));
-  }
   if constexpr (!S::kPingPong) params.pieces = ClusterJoin<Mainloop>::pieces_for(job, plan.split);
   if (plan.stream) {
     schedule.stream(wave);

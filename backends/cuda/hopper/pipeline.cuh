@@ -16,7 +16,6 @@ struct TileShape {
   static constexpr int kRows = kSpec.rows, kCols = kSpec.cols, kStages = kSpec.stages;
   static constexpr int kTeams = kSpec.teams, kBuffers = kSpec.buffers;
   static constexpr bool kPingPong = kSpec.pingpong, kHasCopiers = has_copiers(kSpec);
-  static constexpr bool kHasDealer = kTeams == 2 && !is_quantized(kSpec);
   static constexpr int kTeamsPerTile = kPingPong ? 1 : kTeams;
   static constexpr int kBlocks = kRows / 64 / kTeamsPerTile;
   static constexpr int kTilesInFlight = kPingPong ? 2 : 1;
@@ -30,7 +29,6 @@ struct TileShape {
 };
 
 constexpr int kBufferBytes = 16 * 128;
-constexpr int kDealtAhead = 3;  // tiles; see dealer.cuh
 
 // A corner in the output, and how many rows and columns exist from there on.
 struct Window {
@@ -51,32 +49,28 @@ struct alignas(16) TileNote {
 // How a launch uses the stages' memory: every stage's left part comes first, then the right parts.
 struct Staging {
   Divisor stages;
-  // Every tile of a thread block has the same right operand, and its blocks of K fit: it is loaded once. The room that
-  // this saves goes to twice the buffers, so that stores drain behind the next products, and then to more stages.
-  bool right_stays, doubles_buffers;
+  // Every tile of a thread block has the same right operand, and its blocks of K fit: it is loaded once, and the room
+  // that this saves holds more stages of the left one.
+  bool right_stays;
   bool left_by_copiers;  // see copier.cuh
 };
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct alignas(1024) Shared {
   static constexpr int kStageBytes = Mainloop::kLeftBytes + Mainloop::kRightBytes;
-  static constexpr int kBuffersBytes = S::kTeams * 4 * S::kBuffers * kBufferBytes;
-  static constexpr int stages_beside(int right_blocks, bool doubles_buffers) {
-    const int taken = right_blocks * Mainloop::kRightBytes + doubles_buffers * kBuffersBytes;
-    return std::min((S::kStages * kStageBytes - taken) / Mainloop::kLeftBytes, 12);
+  static constexpr int stages_beside(int right_blocks) {
+    return std::min((S::kStages * kStageBytes - right_blocks * Mainloop::kRightBytes) / Mainloop::kLeftBytes, 12);
   }
-  static constexpr int kMostStages = stages_beside(1, false);
+  static constexpr int kMostStages = stages_beside(1);
 
-  uint8_t stages[S::kStages * kStageBytes];  // further buffers lie at its end
-  uint8_t buffers[std::max(kBuffersBytes, 16)];
+  uint8_t stages[S::kStages * kStageBytes];
+  uint8_t buffers[S::kBuffers ? S::kTeams * 4 * S::kBuffers * kBufferBytes : 16];
   typename Mainloop::Scales scales[S::kStages];  // of the right parts
   alignas(16) ColumnTerms terms[S::kTilesInFlight][S::kRows > S::kCols ? S::kRows : S::kCols];
   TileNote notes[S::kTilesInFlight];
   uint64_t full[kMostStages], empty[kMostStages];
   uint64_t terms_full[S::kTilesInFlight], terms_empty[S::kTilesInFlight];
   uint64_t turn[2];  // ping-pong: whose products come next
-  uint64_t deal_full[kDealtAhead], deal_empty[kDealtAhead];
-  uint32_t deals[kDealtAhead];
 };
 
 // A place in the ring of stages.
@@ -167,7 +161,7 @@ struct StageFill {
 };
 
 // Walks along K through the boxes that make up this block's share of an operand's tile.
-// All that the copies need is worked out once for a tile, since one thread must keep every stage full.
+// All that the copies need is worked out once for a tile, since one warp must keep every stage full.
 class BoxCursor {
  public:
   __device__ BoxCursor(const OperandCopy& copy, int start, int depth, int block_depth, int batch, int part_of_pair)

@@ -19,7 +19,12 @@ struct Params {
   bool col_dense_left, follows_repack;
 };
 
-// A thread block writes one record.
+template <typename Body>
+__device__ __forceinline__ void with_constant(bool flag, Body body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+// A thread block writes one record. Its loads pass L1 by, which only a wait for the previous kernel makes current.
 template <int kCols>
 __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
     presplit_kernel(const __grid_constant__ Params params) {
@@ -47,10 +52,19 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   admit_next_kernel();  // the product can set up and prefetch beside this
   if (!params.follows_repack) await_previous_kernel();
   float v[kPerThread];
+  if (valid >= kPerThread) {
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) v[i] = load_if</*kPastL1=*/true>(i < valid, first + i * stride);
+    for (int i = 0; i < kPerThread; ++i, first += stride) v[i] = __ldcg(first);
+  } else {
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) (&values[col][depth])[col_dense ? i : i * (kSplitDepth + 1)] = v[i];
+    for (int i = 0; i < kPerThread; ++i, first += stride) v[i] = i < valid ? __ldcg(first) : 0.0f;
+  }
+  // With few records a block's instructions are the whole time, so each layout has its own, with constant offsets.
+  with_constant(col_dense, [&](auto along_depth) {
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i)
+      static_cast<volatile float*>(&values[col][depth])[along_depth ? i : i * (kSplitDepth + 1)] = v[i];
+  });
   __syncthreads();
 
   // Now neighbouring lanes share a column, eight slots each.
@@ -58,22 +72,25 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   const int first_slot = threadIdx.x % kThreadsPerCol * kPerThread, lane = threadIdx.x % 32;
   const auto any_in_col = [&](bool vote) { return __ballot_sync(kWholeWarp, vote) >> (lane & ~7) & 0xff; };
   Magnitudes magnitudes;
+  with_constant(params.col_dense_left, [&](auto col_dense_left) {
+    const volatile float* own = values[col] + depth_in_slot(first_slot, col_dense_left);
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) {
-    magnitudes.include(v[i] = values[col][depth_in_slot(first_slot + i, params.col_dense_left)]);
-  }
+    for (int i = 0; i < kPerThread; ++i) v[i] = own[depth_in_slot(i, col_dense_left)];
+  });
+#pragma unroll
+  for (const float value : v) magnitudes.include(value);
   magnitudes.share_largest<kThreadsPerCol>();
   int top = magnitudes.top_exponent();
   const bool raw = any_in_col(magnitudes.any_extreme() || magnitudes.any_below(top - kRightSpread));
   const int warp_top = __reduce_max_sync(kWholeWarp, raw ? kLeastSplitExponent : top);
   if (lane == 0) tops[threadIdx.x / 32] = warp_top;
-  int small = 0;
+  float small = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) small += fabsf(v[i]) < power_of_two(top - kEvenSpread);
+  for (const float value : v) small += fabsf(value) < power_of_two(top - kEvenSpread);
 #pragma unroll
   for (int step = 1; step < kThreadsPerCol; step *= 2) small += __shfl_xor_sync(kWholeWarp, small, step);
-  small -= max(int64_t{block + 1} * kSplitDepth - params.depth, int64_t{0});  // the padding of K
-  const float sign = __syncthreads_and(small <= kEvenExceptions || magnitudes.all_zero()) ? -1.0f : 1.0f;
+  const int padding = block + 1 == params.blocks.value ? -params.depth & kSplitDepth - 1 : 0;
+  const float sign = __syncthreads_and(small <= kEvenExceptions + padding || magnitudes.all_zero()) ? -1.0f : 1.0f;
   const int common_top = __reduce_max_sync(kWholeWarp, tops[lane % (kCols / 4)]);
   if (!any_in_col(magnitudes.any_below(common_top - kRightSpread))) top = common_top;
   const float gain = sign * power_of_two(kScaledTop - top);
@@ -116,7 +133,9 @@ Status presplit(const Launch& launch, const Job& job, int tile_cols, Presplit& r
                       Divisor::of(result.col_tiles),
                       is_col_dense(job.left.layout),
                       job.follows_repack};
-  const Geometry geometry{static_cast<unsigned>(records), tile_cols * kThreadsPerCol};
+  // Unused shared memory keeps a few large blocks from crowding on to the first multiprocessor that comes free.
+  const int spacer = tile_cols == 128 && records <= launch.card.multiprocessors ? 96 << 10 : 0;
+  Geometry geometry{static_cast<unsigned>(records), tile_cols * kThreadsPerCol, spacer};
   if (tile_cols == 16) return launch_kernel<presplit_kernel<16>>(launch, geometry, params);
   if (tile_cols == 32) return launch_kernel<presplit_kernel<32>>(launch, geometry, params);
   if (tile_cols == 64) return launch_kernel<presplit_kernel<64>>(launch, geometry, params);

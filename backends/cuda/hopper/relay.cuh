@@ -4,6 +4,9 @@
 // that is not all resident cannot deadlock. Sums are added in a fixed order.
 #pragma once
 
+#include <atomic>
+#include <random>
+
 #include "../launch.h"
 #include "pipeline.cuh"
 
@@ -19,10 +22,11 @@ struct Relay {
 
 template <typename S>
 Status prepare_relay(const Launch& launch, int blocks, Relay& relay) {
+  static std::atomic<uint64_t> tokens = uint64_t{std::random_device()()} << 32 | std::random_device()();
   const int64_t sum_bytes = int64_t{blocks} * S::kRows * S::kCols * 4;
   void* memory;
   FUSEDOPS_TRY(launch.scratch(sum_bytes + blocks * 4 * S::kTeams * 8, memory));
-  relay = {static_cast<float4*>(memory), static_cast<uint64_t*>(memory) + sum_bytes / 8, fresh_token()};
+  relay = {static_cast<float4*>(memory), static_cast<uint64_t*>(memory) + sum_bytes / 8, ++tokens * 0x9e3779b97f4a7c15};
   return nullptr;
 }
 

@@ -36,6 +36,7 @@ Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t
                                                    : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   const CUresult result = encode(&map, type, 3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                  box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the CUDA driver refused a tensor map";
 }

@@ -46,13 +46,18 @@ constexpr int kUnrolledCount = std::size(kUnrolled);
 
 // Each costs build time, so a kernel has only those that repay it.
 constexpr bool has_unrolled(const Unrolled& form, const KernelSpec& spec, int out_bytes) {
+  if (spec.family == Family::kHopperSplit && out_bytes == 2) return false;  // it never has such results
   if (form.store == Store::kTransposed) return true;
+  if (is_quantized(spec) && form.saves_preactivation) return false;
   if (spec.cols < 64 || spec.buffers == 0 || (form.gated && !can_gate(spec.cols))) return false;
   if (form.store == Store::kCopied && spec.teams > 2) return false;  // too few registers are left
   if (form.terms_along_rows) return spec.cols == 128 && (spec.pingpong || spec.family == Family::kHopperSplit);
   if (form.activation == Activation::kPRelu && !form.saves_preactivation) return true;
   const bool long_formula = out_bytes == 4 && (form.activation == Activation::kGelu || form.gated);
-  return spec.teams == 2 && spec.cols >= 128 && (out_bytes == 2 || spec.cols == 128) && !long_formula;
+  const bool may_be_coop = spec.family != Family::kHopper ||
+                           (spec.cols == 256 && (form.activation == Activation::kPRelu || !form.saves_preactivation));
+  return spec.teams == 2 && spec.cols >= 128 && (spec.pingpong || may_be_coop) &&
+         (out_bytes == 2 || spec.cols == 128) && !long_formula;
 }
 
 // The index of the form that serves an output with this layout and this many rows, or -1.

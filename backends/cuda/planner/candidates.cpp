@@ -2,7 +2,6 @@
 #include "candidates.h"
 
 #include "cost_model.h"
-#include "quantized.h"
 
 namespace fusedops {
 namespace {
@@ -81,7 +80,7 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
   const auto consider = [&](Plan plan) {
     const Mapping mapping{signature, plan};
     if (!within_limits(mapping, card)) return;
-    const double time = (signature.quantized() ? quantized_time : modelled_time)(mapping, card);
+    const double time = modelled_time(mapping, card);
     const int usual = plan.swizzle = default_swizzle(mapping, card);
     result.push_back({plan, time, mapping.scratch_bytes(card)});
     if (!every_swizzle || signature.grouped() || mapping.tiles <= card.multiprocessors || mapping.col_tiles < 2) return;
@@ -93,7 +92,9 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     const KernelSpec& spec = kKernels[kernel];
     if (!serves(spec, signature, card)) continue;
-    const int first_swap = is_quantized(spec) && swaps_quantized(spec);
+    // A kernel for packed weights has them on one side only.
+    const int first_swap =
+        spec.family == Family::kHopperInteger || (spec.family == Family::kHopperFp8 && is_swapped_fp8(spec.cols));
     for (int swap = first_swap; swap <= first_swap + (signature.kind == Kind::kPlain); ++swap) {
       for (int multicast = 1; multicast <= 2; ++multicast) {
         const Plan whole{kernel, swap, multicast, 1, 1, 1, 0};

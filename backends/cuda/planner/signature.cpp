@@ -26,11 +26,6 @@ std::string format(const char* pattern, Values... values) {
   return text;
 }
 
-bool is_heavy(const Epilogue& epilogue) {
-  const bool linear = epilogue.activation == Activation::kPRelu || epilogue.activation == Activation::kRelu;
-  return !linear || epilogue.c.data || epilogue.preactivation;
-}
-
 Kind kind_of(const Job& job) {
   if (job.groups_along_depth) return Kind::kGroupedOuter;
   if (job.offsets) return job.right.up ? Kind::kGroupedGated : Kind::kGrouped;
@@ -51,8 +46,7 @@ Signature signature_of(const Job& job) {
           transposed(job.right.layout),
           job.out_layout,
           kind_of(job),
-          is_heavy(job.epilogue),
-          has_terms(job.epilogue),
+          EpilogueTraits::of(job.epilogue),
           job.left.in_words,
           job.right.in_words};
 }

@@ -12,6 +12,17 @@ namespace fusedops {
 
 enum class Kind : int32_t { kPlain, kGated, kGrouped, kGroupedGated, kGroupedOuter, kInt4, kInt8, kFp8 };
 
+// What of an epilogue bears on its time.
+struct EpilogueTraits {
+  Activation activation = Activation::kPRelu;
+  bool has_terms = true, adds_c = false, saves_preactivation = false;
+
+  static EpilogueTraits of(const Epilogue& epilogue) {
+    return {epilogue.activation, fusedops::has_terms(epilogue), epilogue.c.data != nullptr,
+            epilogue.preactivation != nullptr};
+  }
+};
+
 struct Signature {
   DType input, output;
   bool tf32;
@@ -20,13 +31,12 @@ struct Signature {
   Layout a, b, out;  // of a[m, k], b[k, n] and out[m, n]
   Kind kind;
   // The rest is not part of the text.
-  bool heavy_epilogue = false;  // a transcendental activation, `c` or a second output
-  bool has_terms = true;
+  EpilogueTraits epilogue;
   bool a_in_words = false, b_in_words = false;  // as Operand::in_words
 
   // What the text implies, for dense operands.
   void assume_the_usual() {
-    heavy_epilogue = false, has_terms = true;
+    epilogue = {gated() ? Activation::kSilu : Activation::kPRelu, !gated() && kind != Kind::kGroupedOuter};
     a_in_words = a != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(a) ? m : k) % 2 == 0);
     b_in_words = b != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(b) ? k : n) % 2 == 0);
   }
@@ -39,8 +49,8 @@ struct Signature {
   int output_bytes() const { return output == DType::kFloat32 ? 4 : 2; }
 
   auto fields() const {
-    return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, heavy_epilogue, has_terms, a_in_words,
-                    b_in_words);
+    return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, epilogue.activation, epilogue.has_terms,
+                    epilogue.adds_c, epilogue.saves_preactivation, a_in_words, b_in_words);
   }
   bool operator<(const Signature& other) const { return fields() < other.fields(); }
 };

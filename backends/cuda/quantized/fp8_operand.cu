@@ -47,8 +47,8 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const __grid_constan
   uint32_t span = blockIdx.x;
   const int64_t row = int64_t{params.spans.take(span)} * kRows + threadIdx.x / kLanesPerRow;
   const int first = span * kPasses * kFp8Depth + threadIdx.x % kLanesPerRow * kWidth;
-  await_previous_kernel();
   admit_next_kernel();
+  await_previous_kernel();
   Pack<T, kWidth> packs[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) packs[pass] = load<T>(params, row, first + pass * kFp8Depth);

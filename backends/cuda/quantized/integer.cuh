@@ -153,7 +153,7 @@ struct Integer {
     operands.group_shift = weight.group_size ? __builtin_ctz(weight.group_size) : 31;
     operands.block_code_bytes = depth * 64 * operands.bits / 8;
     operands.block_scale_bytes = std::max(depth >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
-    operands.prefetch_blocks = S::kTeams == 1 ? 5 : 2;
+    operands.prefetch_blocks = S::kTeams == 1 ? 3 : 2;
     const int box_rows = loaded_rows(job.right, S::kCols, plan.multicast) / plan.multicast;
     operands.block_a_bytes = box_rows * plan.multicast * depth * 2;
     FUSEDOPS_TRY(encode_map(operands.a, job.right, 1, job.right.extent, job.depth, box_rows, 128));

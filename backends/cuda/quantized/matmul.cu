@@ -20,6 +20,7 @@ Status fusedops_matmul_quantized(const MatmulProblem* problem, const PackedWeigh
                       problem->k};
   signature.a = Layout::kRow, signature.b = Layout::kCol, signature.out = job.out_layout;
   signature.kind = is_fp8 ? Kind::kFp8 : weight->encoding == Encoding::kInt4 ? Kind::kInt4 : Kind::kInt8;
+  signature.epilogue = EpilogueTraits::of(job.epilogue);
   Plan plan;
   FUSEDOPS_TRY(choose_plan(signature, launch.device, launch.card, plan));
   if (plan.swap) swap_sides(job);
