@@ -12,7 +12,7 @@ template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void copy_left(const Job& job, const Schedule& schedule, const OperandCopy& copy,
                                           Ring<Mainloop> ring, int copier) {
   const Operand& left = job.left;
-  const int lane = threadIdx.x % 32, element = size_of(left.dtype), block_depth = S::kSpec.depth / element;
+  const int lane = threadIdx.x % 32, element = size_of(left.dtype), block_depth = copy.block_depth;
   const int64_t pitch = (copy.col_dense ? left.col_stride : left.row_stride) * element;
   Scheduler scheduler(job, schedule);
   await_previous_kernel();
@@ -29,15 +29,18 @@ __device__ __forceinline__ void copy_left(const Job& job, const Schedule& schedu
       int inner = (copy.col_dense ? rows : depth) - lane * (copy.slab_width / 32);
 #pragma unroll 1
       for (int slab = 0; slab < copy.slabs; ++slab, inner -= copy.slab_width) {
-        const uint8_t* source = block + slab * 128;
+        // Each warp takes four rows of every eight. A copy holds on to its address for long, so they take turns.
+        const uint8_t* sources[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sources[i] = block + slab * 128 + i * pitch;
         int outer = inner > 0 ? (copy.col_dense ? depth : rows) - 4 * copier : 0;
 #pragma unroll 1
         for (int row = 0; row < copy.slab_rows; row += 32, outer -= 32, target += 32 * 128) {
 #pragma unroll
           for (int i = 0; i < 16; ++i) {
-            const int down = i / 4 * 8 + i % 4;  // each warp takes four rows of every eight
-            copy_word_async((target ^ i % 4 * 16) + down * 128, source, down < outer);
-            source += i % 4 < 3 ? pitch : 5 * pitch;
+            const int down = i / 4 * 8 + i % 4;
+            copy_word_async((target ^ i % 4 * 16) + down * 128, sources[i % 4], down < outer);
+            sources[i % 4] += 8 * pitch;
           }
         }
       }

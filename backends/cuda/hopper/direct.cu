@@ -11,7 +11,7 @@ struct Direct {
   struct Scales {};
   struct Operands {
     OperandCopy left, right, up;
-    int block_depth, prefetch_blocks;
+    int prefetch_blocks;
   };
   static constexpr int kLeftBytes = S::kRows * 128, kRightBytes = S::kCols * 128;
 
@@ -20,28 +20,31 @@ struct Direct {
     prefetch_map(operands.right.map);
   }
 
+  // Eight lanes have the slabs of the left operand, eight those of the right one, and eight those of the up matrix.
   struct Loader {
-    const Operands& operands;
-    const bool to_pair, gated;
-    const int depth;
-    BoxCursor left, right;
+    const int side = threadIdx.x % 32 / 8;
+    const bool is_left = side == 0, loads;
+    const int left_bytes, right_bytes;
+    BoxCursor box;
 
-    __device__ Loader(const Operands& operands, const Job& job, const Tile& tile, int multicast, int rank)
-        : operands(operands),
-          to_pair(S::kTeams > 1 && multicast > 1),
-          gated(can_gate(S::kCols) && job.right.up),
-          depth(tile.skipped_depth + tile.first_block * operands.block_depth),
-          left(operands.left, tile.row, depth, operands.block_depth, tile.batch, 0),
-          right(operands.right, tile.col, depth, operands.block_depth, tile.right_batch, to_pair ? rank : 0) {}
+    __device__ Loader(const Operands& operands, const Job& job, bool to_pair, int rank)
+        : loads(side < (job.right.up ? 3 : 2)),
+          left_bytes(operands.left.bytes),
+          right_bytes(operands.right.bytes * (job.right.up ? 2 : 1)),
+          box(is_left     ? operands.left
+              : side == 2 ? operands.up
+                          : operands.right,
+              threadIdx.x % 8, to_pair && !is_left, rank) {}
+
+    __device__ void start(const Tile& tile) {
+      box.start(is_left ? tile.row : tile.col, tile.first_block, is_left ? tile.batch : tile.right_batch,
+                tile.skipped_depth);
+    }
 
     __device__ __forceinline__ void fill(const StageFill& to) {
-      to.expect((to.skip_left ? 0 : operands.left.bytes) + (to.skip_right ? 0 : operands.right.bytes << gated));
-      if (!to.skip_left) left.copy(to, to.left, operands.left.map, false);
-      if (!to.skip_right) {
-        right.copy(to, to.right, operands.right.map, to_pair);
-        if (gated) right.copy(to, to.right + kRightBytes / 2, operands.up.map, to_pair);
-      }
-      left.advance(), right.advance();
+      to.expect((to.skip_left ? 0 : left_bytes) + (to.skip_right ? 0 : right_bytes));
+      box.copy(loads & !(is_left ? to.skip_left : to.skip_right), to,
+               is_left ? to.left : to.right + side / 2 * kRightBytes / 2);
     }
   };
 
@@ -148,7 +151,7 @@ template <typename S>
 Status launch_direct(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Direct<S>> params;
   auto& operands = params.operands;
-  const int depth = operands.block_depth = 128 / size_of(job.left.dtype), cols = S::kCols / (job.right.up ? 2 : 1);
+  const int depth = 128 / size_of(job.left.dtype), cols = S::kCols / (job.right.up ? 2 : 1);
   operands.prefetch_blocks = S::kCols <= 64 ? 8 : S::kResidents > 1 ? 4 : 2;
   const int64_t row_tiles = ceil_div(job.left.extent, S::kRows * (groups_along_rows(job) ? job.groups : 1));
   const OperandTile left{S::kRows, depth, 1, ceil_div(job.right.extent, cols), /*may_be_stale=*/true};

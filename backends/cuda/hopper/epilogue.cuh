@@ -179,9 +179,11 @@ class WarpEpilogue {
         const int col = step * 2 * kValues;
         const Window at = own.moved(block * 64, col);
         if (!kBulk && (at.rows < 16 || at.cols < 2 * kValues)) break;
+        // A step past a piece from a cluster's join is worked out though not stored, and may lie past the terms.
+        const ColumnTerms* column_terms = terms + (S::kPingPong || step == 0 || at.cols > 0 ? col : 0);
         const auto for_each_term = [&](auto body) {
           kRowTerms ? for_each_row_term<kValues>(terms + block * 64, body)
-                    : for_each_column_term<kValues>(terms + col, body);
+                    : for_each_column_term<kValues>(column_terms, body);
         };
         float v[kValues];
         for_each_term(

@@ -4,7 +4,8 @@
 //   Shape, Operands (kernel parameters), Scales (a stage's side data)
 //   kLeftBytes, kRightBytes                          the parts of a stage; the right one may stay (see Staging)
 //   prefetch_maps(operands, job)
-//   Loader(operands, job, tile, multicast, rank)     its fill(StageFill) issues the copies for each block of K in turn
+//   Loader(operands, job, to_pair, rank)             one for each lane. After start(tile), its fill(StageFill) issues
+//                                                    the copies for each block of K in turn
 //   multiply(operands, job, consumer, blocks, sums)  consumes that many stages
 #pragma once
 
@@ -58,11 +59,11 @@ __device__ __forceinline__ void await_barriers(const Params<Mainloop>& params) {
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Shared<Mainloop>& shared) {
-  using Loader = typename Mainloop::Loader;
   const Job& job = params.job;
-  const int multicast = params.schedule.multicast;
   const bool by_copiers = S::kHasCopiers && params.staging.left_by_copiers;
   Scheduler scheduler(job, params.schedule);
+  typename Mainloop::Loader loader(params.operands, job, S::kTeams > 1 && params.schedule.multicast > 1,
+                                   scheduler.rank());
   StageFill fill{0, 0, 0, 0, /*prefetch_only=*/true};
   if (job.offsets) await_previous_kernel();  // a grouped product's tiles depend on global memory
   Tile tile{};
@@ -70,7 +71,7 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
   fill.skip_left = by_copiers || !prefetches_left(job, tile), fill.skip_right = !prefetches_right(job, tile);
   if (more && !job.offsets && !(fill.skip_left && fill.skip_right)) {
     // Draw the first blocks into L2 while the previous kernel ends.
-    Loader loader(params.operands, job, tile, multicast, scheduler.rank());
+    loader.start(tile);
 #pragma unroll 1
     for (int block = min(tile.blocks, params.operands.prefetch_blocks); block > 0; --block) loader.fill(fill);
   }
@@ -79,7 +80,7 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
   Ring<Mainloop> ring(shared, params.staging);
   for (bool first = true; more; more = scheduler.next(tile), first = false) {
     fill.skip_right = params.staging.right_stays && !first;
-    Loader loader(params.operands, job, tile, multicast, scheduler.rank());
+    loader.start(tile);
     if (first) await_previous_kernel();
 #pragma unroll 1
     for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
@@ -97,7 +98,7 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void load_terms(const Params<Mainloop>& params, Shared<Mainloop>& shared) {
-  constexpr int kPerLane = std::extent_v<decltype(shared.terms), 1> / 32;
+  constexpr int kPerLane = S::kTerms / 32;
   const Job& job = params.job;
   const int lane = threadIdx.x % 32;
   Scheduler scheduler(job, params.schedule);

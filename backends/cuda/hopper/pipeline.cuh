@@ -3,7 +3,7 @@
 
 #include "../../common/epilogue.cuh"
 #include "../scheduler.cuh"
-#include "tensor_map.h"
+#include "copies.cuh"
 #include "wgmma.cuh"
 
 namespace fusedops::hopper {
@@ -18,7 +18,7 @@ struct TileShape {
   static constexpr bool kPingPong = kSpec.pingpong, kHasCopiers = has_copiers(kSpec);
   static constexpr int kTeamsPerTile = kPingPong ? 1 : kTeams;
   static constexpr int kBlocks = kRows / 64 / kTeamsPerTile;
-  static constexpr int kTilesInFlight = kPingPong ? 2 : 1;
+  static constexpr int kTilesInFlight = kPingPong ? 2 : 1, kTerms = std::max(kRows, kCols);
   // Two more warps load operands and terms. They fill a warpgroup where they hand registers to the teams.
   static constexpr int kThreads = kTeams * 128 + (kTeams > 1 ? 128 : 64);
   static constexpr int kResidents = residents(kSpec);
@@ -66,7 +66,7 @@ struct alignas(1024) Shared {
   uint8_t stages[S::kStages * kStageBytes];
   uint8_t buffers[S::kBuffers ? S::kTeams * 4 * S::kBuffers * kBufferBytes : 16];
   typename Mainloop::Scales scales[S::kStages];  // of the right parts
-  alignas(16) ColumnTerms terms[S::kTilesInFlight][S::kRows > S::kCols ? S::kRows : S::kCols];
+  alignas(16) ColumnTerms terms[S::kTilesInFlight][S::kTerms];
   TileNote notes[S::kTilesInFlight];
   uint64_t full[kMostStages], empty[kMostStages];
   uint64_t terms_full[S::kTilesInFlight], terms_empty[S::kTilesInFlight];
@@ -143,57 +143,6 @@ struct Consumer : Ring<Mainloop> {
   // Two teams can take turns at the tensor cores, the first team first.
   __device__ void await_turn() { await(shared_address(&this->shared.turn[team()]), (turns++ ^ team() ^ 1) & 1); }
   __device__ void pass_turn() const { arrive(shared_address(&this->shared.turn[team() ^ 1])); }
-};
-
-// Where the loader's copies go: a stage, or only as far as L2.
-struct StageFill {
-  uint32_t left, right, scales, barrier;
-  bool prefetch_only;
-  bool skip_left, skip_right;  // it is in place already, or others see to it
-
-  // Comes before the copies.
-  __device__ void expect(uint32_t bytes) const {
-    if (!prefetch_only) arrive_expecting(barrier, bytes);
-  }
-  __device__ void copy_bytes(uint32_t target, const void* source, uint32_t bytes) const {
-    prefetch_only ? prefetch_bytes(source, bytes) : load_bytes(target, source, bytes, barrier);
-  }
-};
-
-// Walks along K through the boxes that make up this block's share of an operand's tile.
-// All that the copies need is worked out once for a tile, since one warp must keep every stage full.
-class BoxCursor {
- public:
-  __device__ BoxCursor(const OperandCopy& copy, int start, int depth, int block_depth, int batch, int part_of_pair)
-      : slabs_(copy.slabs),
-        slab_width_(copy.slab_width),
-        slab_bytes_(copy.slab_rows * 128),
-        read_once_(copy.read_once) {
-    const int first_row = part_of_pair * (copy.slab_rows >> 1);
-    at_ = {copy.col_dense ? start : depth, (copy.col_dense ? depth : start) + first_row, copy.batched ? batch : 0};
-    inner_step_ = copy.col_dense ? 0 : block_depth, outer_step_ = block_depth - inner_step_;
-    offset_ = first_row * 128;
-  }
-
-  __device__ __forceinline__ void copy(const StageFill& to, uint32_t target, const CUtensorMap& map,
-                                       bool to_pair) const {
-    Corner at = at_;
-    target += offset_;
-    int slabs = slabs_;
-#pragma unroll 1
-    do {
-      to.prefetch_only ? prefetch_box(map, at) : load_box(target, map, at, to.barrier, to_pair, read_once_);
-      at.inner += slab_width_, target += slab_bytes_;
-    } while (--slabs);
-  }
-
-  __device__ void advance() { at_.inner += inner_step_, at_.outer += outer_step_; }
-
- private:
-  const int slabs_, slab_width_, slab_bytes_;
-  const bool read_once_;
-  int inner_step_, outer_step_, offset_;
-  Corner at_;
 };
 
 // Element (row, depth) of a float32 tile that is dense along its rows' axis, in slabs kDepth deep.

@@ -19,13 +19,8 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// The whole warp calls the functions that use this, and one lane, always the same, acts. Their operands can then
-// stay in uniform registers, which matters to a loader with few of its own.
-#define FUSEDOPS_BY_ONE_LANE(INSTRUCTION) "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n@one " INSTRUCTION ";\n}"
-
 __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t bytes) {
-  asm volatile(FUSEDOPS_BY_ONE_LANE("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1")::"r"(barrier), "r"(bytes)
-               : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
 // The same place in the shared memory of block `rank` of the cluster.
@@ -111,43 +106,44 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 }
 
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Corner at) {
-  asm volatile(FUSEDOPS_BY_ONE_LANE("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}]")::"l"(&map),
-               "r"(at.inner), "r"(at.outer), "r"(at.batch)
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.inner),
+               "r"(at.outer), "r"(at.batch)
                : "memory");
 }
 
 __device__ __forceinline__ void prefetch_bytes(const void* source, uint32_t bytes) {
-  asm volatile(FUSEDOPS_BY_ONE_LANE("cp.async.bulk.prefetch.L2.global [%0], %1")::"l"(source), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
+// What is read once is the first to leave L2, and so pushes out nothing that is used again.
+__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
+  // That of a load without a hint, as CUTLASS has it for sm_90. createpolicy's evict_normal is another, and slower.
+  constexpr uint64_t kDefault = 0x1000000000000000;
+  uint64_t evict_first;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
+  return read_once ? evict_first : kDefault;
 }
 
 // With `to_pair`, the box lands in both blocks of the cluster and counts towards both barriers.
-// With `read_once`, it is the first to leave L2, and so pushes out nothing that is used again. Other loads name no
-// policy: createpolicy's evict_normal is much slower than none.
 __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier,
-                                         bool to_pair, bool read_once = false) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-#define FUSEDOPS_LOAD_BOX(MODE, AFTER)                                                                                 \
-  asm volatile(FUSEDOPS_BY_ONE_LANE("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MODE \
-                                    " [%0], [%1, {%2, %3, %4}], [%5]" AFTER)::"r"(target),                             \
-               "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(barrier), "h"(uint16_t{3}), "l"(policy)     \
+                                         bool to_pair, uint64_t policy) {
+#define FUSEDOPS_LOAD_BOX(MODE, AFTER)                                                                             \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MODE                  \
+               " [%0], [%1, {%2, %3, %4}], [%5]" AFTER ";" ::"r"(target),                                          \
+               "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(barrier), "h"(uint16_t{3}), "l"(policy) \
                : "memory")
   if (to_pair) {
     FUSEDOPS_LOAD_BOX(".multicast::cluster", ", %6");
-  } else if (read_once) {
-    FUSEDOPS_LOAD_BOX(".L2::cache_hint", ", %7");
   } else {
-    FUSEDOPS_LOAD_BOX("", "");
+    FUSEDOPS_LOAD_BOX(".L2::cache_hint", ", %7");
   }
 #undef FUSEDOPS_LOAD_BOX
 }
 
 __device__ __forceinline__ void load_bytes(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier) {
-  asm volatile(
-      FUSEDOPS_BY_ONE_LANE(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]")::"r"(target),
-      "l"(source), "r"(bytes), "r"(barrier)
-      : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
 }
 
 // A word that does not exist arrives as zero.
@@ -169,9 +165,14 @@ __device__ __forceinline__ void await_all_copies() { asm volatile("cp.async.wait
 // Makes the writes to shared memory that this thread has made or seen visible to bulk copies and wgmma.
 __device__ __forceinline__ void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The whole warp calls this, and one lane, always the same, stores.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
-  asm volatile(FUSEDOPS_BY_ONE_LANE("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]")
-               "\ncp.async.bulk.commit_group;" ::"l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(source) : "memory");
+  asm volatile(
+      "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
+      "@one cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;\n}" ::"l"(&map),
+      "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(source)
+      : "memory");
 }
 
 // Returns once all but the latest kPending of this thread's stores have read their shared memory.

@@ -35,27 +35,31 @@ struct Split {
     if (is_aligned(job.left.layout)) prefetch_map(operands.left.map);
   }
 
+  // The first lanes have the slabs of the left operand, and the last two a record's planes and its scales.
   struct Loader {
     static constexpr int kRecordBytes = kRightBytes + sizeof(Scales);
-    const Operands& operands;
-    const uint8_t* record;
+    const int lane = threadIdx.x % 32;
+    const Presplit& right;
+    const bool gated;
     BoxCursor left;
+    const uint8_t* source;
 
-    __device__ Loader(const Operands& operands, const Job& job, const Tile& tile, int, int)
-        : operands(operands),
-          record(operands.right.record(tile.right_batch, uint32_t(tile.col) * (job.right.up ? 2 : 1) / S::kCols,
-                                       tile.first_block)),
-          left(operands.left, tile.row, tile.first_block * kSplitDepth, kSplitDepth, tile.batch, 0) {}
+    __device__ Loader(const Operands& operands, const Job& job, bool, int)
+        : right(operands.right), gated(job.right.up), left(operands.left, lane, false, 0) {}
+
+    __device__ void start(const Tile& tile) {
+      left.start(tile.row, tile.first_block, tile.batch);
+      source = right.record(tile.right_batch, uint32_t(tile.col) * (gated ? 2 : 1) / S::kCols, tile.first_block) +
+               lane % 2 * kRightBytes;
+    }
 
     __device__ __forceinline__ void fill(const StageFill& to) {
       to.expect((to.skip_left ? 0 : kLeftBytes) + (to.skip_right ? 0 : kRecordBytes));
-      if (!to.skip_left) left.copy(to, to.left, operands.left.map, false);
-      if (!to.prefetch_only && !to.skip_right) {
-        load_bytes(to.right, record, kRightBytes, to.barrier);
-        load_bytes(to.scales, record + kRightBytes, sizeof(Scales), to.barrier);
+      left.copy(!to.skip_left, to, to.left);
+      if (lane >= 30 & !to.prefetch_only & !to.skip_right) {
+        load_bytes(lane % 2 ? to.scales : to.right, source, lane % 2 ? sizeof(Scales) : kRightBytes, to.barrier);
       }
-      left.advance();
-      record += kRecordBytes;
+      source += kRecordBytes;
     }
   };
 

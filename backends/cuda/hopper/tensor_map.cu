@@ -36,7 +36,6 @@ Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t
                                                    : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   const CUresult result = encode(&map, type, 3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                  box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the CUDA driver refused a tensor map";
 }
@@ -44,8 +43,10 @@ Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t
 Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, const OperandTile& tile) {
   const int element = size_of(operand.dtype);
   const bool col_dense = copy.col_dense = is_col_dense(operand.layout);
-  const int extent = tile.may_be_stale ? loaded_rows(operand, tile.extent, tile.parts) : tile.extent;
+  const int extent =
+      tile.may_be_stale && tile.parts == 1 ? std::min<int64_t>(tile.extent, operand.extent) : tile.extent;
   const int box_rows = col_dense ? tile.block_depth : extent;
+  copy.block_depth = tile.block_depth;
   copy.slab_width = 128 / element;
   copy.slabs = ceil_div(col_dense ? extent : tile.block_depth, copy.slab_width);
   copy.slab_rows = col_dense ? tile.block_depth : tile.extent;

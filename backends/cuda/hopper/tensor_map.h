@@ -3,8 +3,6 @@
 
 #include <cuda.h>
 
-#include <algorithm>
-
 #include "../../common/numeric.cuh"
 #include "../job.h"
 
@@ -15,7 +13,7 @@ namespace fusedops::hopper {
 struct OperandCopy {
   CUtensorMap map;
   int slabs;  // of one matrix
-  int slab_width, slab_rows;
+  int slab_width, slab_rows, block_depth;
   int bytes;  // that the copies bring to a stage
   bool col_dense, batched, read_once;
 };
@@ -43,11 +41,6 @@ struct OperandTile {
   // results.
   bool may_be_stale;
 };
-
-// How many rows of a tile's `extent` the boxes hold between them.
-inline int loaded_rows(const Operand& operand, int extent, int parts) {
-  return parts > 1 ? extent : std::min<int64_t>(extent, operand.extent);
-}
 
 // An unaligned operand gets no map, only its slabs.
 Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, const OperandTile& tile);

@@ -26,62 +26,58 @@ struct Fp8 {
     float of_column[kColumns];  // only in a tile's last stage
   };
   struct Operands {
-    CUtensorMap left, right;  // they count pairs of codes
+    OperandCopy left, right;  // they count pairs of codes
     Fp8Rows a;
     const float* weight_scales;
     int strips, steps;  // of the whole weight
-    int right_bytes, prefetch_blocks;
+    int prefetch_blocks;
     bool short_groups;
   };
 
   static __device__ void prefetch_maps(const Operands& operands, const Job&) {
-    prefetch_map(operands.left), prefetch_map(operands.right);
+    prefetch_map(operands.left.map), prefetch_map(operands.right.map);
   }
 
   // What is not loaded belongs to results that are never stored.
+  // Lanes 0 and 1 have the codes. Lane 2 has the tokens' scales, and the next ones each strip's for steps and columns.
   struct Loader {
+    const int lane = threadIdx.x % 32, strip = (lane - 3) >> 1;
+    const bool has_tokens = lane == 2, has_steps = lane > 2 && lane % 2, has_columns = lane > 2 && !has_steps;
     const Operands& operands;
-    const bool to_pair;
-    const int row, col, right_offset, last_block;
-    int block, token_bytes, strips;
-    const float *of_token, *first_strip;
+    BoxCursor box;
+    int blocks_left, token_bytes, strips;
+    const float* source;
 
-    __device__ Loader(const Operands& operands, const Job&, const Tile& tile, int multicast, int rank)
-        : operands(operands),
-          to_pair(S::kTeams > 1 && multicast > 1),
-          row(tile.row),
-          col(tile.col),
-          right_offset(to_pair ? rank * S::kCols / 2 : 0),
-          last_block(tile.first_block + tile.blocks - 1),
-          block(tile.first_block) {
-      const int token = kSwapped ? col : row, strip = (kSwapped ? row : col) / kStrip;
+    __device__ Loader(const Operands& operands, const Job&, bool to_pair, int rank)
+        : operands(operands), box(lane ? operands.right : operands.left, lane / 2, to_pair && lane, rank) {}
+
+    __device__ void start(const Tile& tile) {
+      const int row = tile.row, col = tile.col, token = kSwapped ? col : row,
+                first_strip = (kSwapped ? row : col) / kStrip;
+      box.start(lane ? col : row, tile.first_block, 0);
+      blocks_left = tile.blocks;
       token_bytes = min(kTokens, max(operands.a.padded_rows - token, 0)) * 4;
-      strips = min(kStrips, operands.strips - strip);
-      of_token = operands.a.scales + int64_t{block} * operands.a.padded_rows + token;
-      first_strip = operands.weight_scales + int64_t{strip} * (operands.steps + kStrip);
+      strips = min(kStrips, operands.strips - first_strip);
+      source = has_tokens ? operands.a.scales + int64_t{tile.first_block} * operands.a.padded_rows + token
+                          : operands.weight_scales + int64_t{first_strip + strip} * (operands.steps + kStrip) +
+                                (has_steps ? tile.first_block * 4 : operands.steps + (kSwapped ? row % kStrip : 0));
     }
 
     __device__ __forceinline__ void fill(const StageFill& to) {
-      const Corner left{block * kFp8Depth / 2, row, 0}, right{left.inner, col + right_offset, 0};
-      if (to.prefetch_only) {
-        prefetch_box(kSwapped ? operands.left : operands.right, kSwapped ? left : right);
-      } else {
-        const int column_bytes = block == last_block ? kColumns / kStrips * 4 : 0;
-        to.expect(kRowBytes + operands.right_bytes + token_bytes + strips * (16 + column_bytes));
-        load_box(to.left, operands.left, left, to.barrier, false);
-        load_box(to.left + kRowBytes + right_offset * kFp8Depth, operands.right, right, to.barrier, to_pair);
-        if (token_bytes) to.copy_bytes(to.scales, of_token, token_bytes);
-#pragma unroll
-        for (int i = 0; i < kStrips; ++i) {
-          if (i >= strips) break;
-          const float* strip = first_strip + i * (operands.steps + kStrip);
-          to.copy_bytes(to.scales + offsetof(Scales, of_step) + i * 16, strip + block * 4, 16);
-          if (!column_bytes) continue;
-          to.copy_bytes(to.scales + offsetof(Scales, of_column) + i * kStrip * 4,
-                        strip + operands.steps + (kSwapped ? row % kStrip : 0), column_bytes);
-        }
-      }
-      ++block, of_token += operands.a.padded_rows;
+      box.copy(!to.prefetch_only || lane == !kSwapped, to, to.left + lane * kRowBytes);
+      if (to.prefetch_only) return;
+      const int column_bytes = --blocks_left == 0 ? kColumns / kStrips * 4 : 0;
+      to.expect(operands.left.bytes + operands.right.bytes + token_bytes + strips * (16 + column_bytes));
+      const int bytes = has_tokens        ? token_bytes
+                        : strip >= strips ? 0
+                        : has_steps       ? 16
+                        : has_columns     ? column_bytes
+                                          : 0;
+      const int offset = has_tokens  ? 0
+                         : has_steps ? offsetof(Scales, of_step) + strip * 16
+                                     : offsetof(Scales, of_column) + strip * kStrip * 4;
+      if (bytes) to.copy_bytes(to.scales + offset, source, bytes);
+      source += has_tokens ? operands.a.padded_rows : has_steps ? 4 : 0;
     }
   };
 
@@ -165,15 +161,17 @@ struct Fp8 {
     operands.steps = sizes.depth / 32;
     operands.prefetch_blocks = S::kTeams == 1 ? 5 : 2;
     operands.short_groups = weight.group_size && weight.group_size < kFp8Depth;
-    const auto encode = [&](CUtensorMap& map, const Operand& side, int box_rows) {
+    Job pairs = job;
+    pairs.depth = sizes.depth / 2;
+    const auto encode = [&](OperandCopy& copy, const Operand& side, const OperandTile& tile) {
       void* codes = &side == &a ? operands.a.codes : const_cast<uint8_t*>(weight.codes);
-      const int64_t pairs = sizes.depth / 2;
-      return encode_map(map, {codes, 0, pairs, 1, DType::kFloat16}, 1, side.extent, pairs, box_rows, kFp8Depth);
+      return encode_operand(copy, {{codes, 0, pairs.depth, 1, DType::kFloat16}, 1, side.extent, Layout::kRow}, pairs,
+                            tile);
     };
-    const int box_rows = loaded_rows(job.right, S::kCols, plan.multicast) / plan.multicast;
-    operands.right_bytes = box_rows * plan.multicast * kFp8Depth;
-    FUSEDOPS_TRY(encode(operands.left, job.left, S::kRows));
-    FUSEDOPS_TRY(encode(operands.right, job.right, box_rows));
+    const int64_t row_tiles = ceil_div(job.left.extent, S::kRows), col_tiles = ceil_div(job.right.extent, S::kCols);
+    FUSEDOPS_TRY(encode(operands.left, job.left, {S::kRows, kFp8Depth / 2, 1, col_tiles, /*may_be_stale=*/true}));
+    FUSEDOPS_TRY(
+        encode(operands.right, job.right, {S::kCols, kFp8Depth / 2, plan.multicast, row_tiles, /*may_be_stale=*/true}));
     return launch_gemm(launch, job, plan, kFp8Depth, params);
   }
 };

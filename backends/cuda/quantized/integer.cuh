@@ -23,54 +23,48 @@ struct Integer {
     uint2 of[kStrips][kInt4Depth / 32][32];
   };
   struct Operands {
-    CUtensorMap a;
+    OperandCopy a;
     const uint8_t *codes, *scales;
     int64_t strip_code_bytes, strip_scale_bytes;
-    int bits, block_depth, group_shift;  // depth >> group_shift is the group that a depth lies in
-    int block_a_bytes, block_code_bytes, block_scale_bytes, prefetch_blocks;
+    int bits, group_shift;  // depth >> group_shift is the group that a depth lies in
+    int block_code_bytes, block_scale_bytes, prefetch_blocks;
   };
 
-  static __device__ void prefetch_maps(const Operands& operands, const Job&) { prefetch_map(operands.a); }
+  static __device__ void prefetch_maps(const Operands& operands, const Job&) { prefetch_map(operands.a.map); }
 
   // Stale codes past the end of K decode to finite values, and meet zeros of a. Stale rows and columns are not stored.
+  // The first lanes have the slabs of a, and the last ones each strip's codes and scales.
   struct Loader {
+    const int place = 31 - threadIdx.x % 32, strip = place / 2;
+    const bool has_scales = place % 2;
     const Operands& operands;
-    const bool to_pair;
-    const int strips, a_offset;
-    Corner at;
-    const uint8_t *codes, *scales;
-    int64_t codes_left;
+    BoxCursor a;
+    int strips, block;
+    const uint8_t* source;  // of the strip
 
-    __device__ Loader(const Operands& operands, const Job&, const Tile& tile, int multicast, int rank)
-        : operands(operands),
-          to_pair(S::kTeams > 1 && multicast > 1),
-          strips(kStrips == 1 ? 1 : min(kStrips, ceil_div(max(int(tile.row_end - tile.row), 0), 64))),
-          a_offset(to_pair ? rank * kSlabBytes / 2 : 0),
-          at{tile.first_block * operands.block_depth, int(tile.col) + a_offset / 128, 0} {
-      const int64_t strip = uint32_t(tile.row) / 64, skipped = int64_t{tile.first_block} * operands.block_code_bytes;
-      codes = operands.codes + strip * operands.strip_code_bytes + skipped;
-      codes_left = operands.strip_code_bytes - skipped;
-      scales = operands.scales + strip * operands.strip_scale_bytes;
+    __device__ Loader(const Operands& operands, const Job&, bool to_pair, int rank)
+        : operands(operands), a(operands.a, threadIdx.x % 32, to_pair, rank) {}
+
+    __device__ void start(const Tile& tile) {
+      a.start(tile.col, block = tile.first_block, 0);
+      strips = kStrips == 1 ? 1 : min(kStrips, ceil_div(max(int(tile.row_end - tile.row), 0), 64));
+      const int64_t index = uint32_t(tile.row) / 64 + strip;
+      source = has_scales ? operands.scales + index * operands.strip_scale_bytes
+                          : operands.codes + index * operands.strip_code_bytes;
     }
 
     __device__ __forceinline__ void fill(const StageFill& to) {
-      const int code_bytes = min(int64_t{operands.block_code_bytes}, codes_left);
-      const uint8_t* group = scales + int64_t{at.inner >> operands.group_shift} * PackedSizes::kGroupBytes;
-      to.expect(strips * (code_bytes + operands.block_scale_bytes) + operands.block_a_bytes);
-#pragma unroll
-      for (int i = 0; i < kStrips; ++i) {
-        if (i >= strips) break;
-        to.copy_bytes(to.left + kSlabsBytes + i * kStripBytes, codes + i * operands.strip_code_bytes, code_bytes);
-        to.copy_bytes(to.scales + i * sizeof(Scales::of[0]), group + i * operands.strip_scale_bytes,
-                      operands.block_scale_bytes);
+      const int64_t skipped = int64_t{block} * operands.block_code_bytes;
+      const int code_bytes = min(int64_t{operands.block_code_bytes}, operands.strip_code_bytes - skipped);
+      const int64_t group = block++ * operands.a.block_depth >> operands.group_shift;
+      to.expect(strips * (code_bytes + operands.block_scale_bytes) + operands.a.bytes);
+      if (strip < strips) {
+        to.copy_bytes(
+            has_scales ? to.scales + strip * sizeof(Scales::of[0]) : to.left + kSlabsBytes + strip * kStripBytes,
+            source + (has_scales ? group * PackedSizes::kGroupBytes : skipped),
+            has_scales ? operands.block_scale_bytes : code_bytes);
       }
-#pragma unroll
-      for (int slab = 0; slab < kInt4Depth / 64; ++slab) {
-        if (to.prefetch_only || (slab >= depth_for(8) / 64 && operands.bits == 8)) break;
-        load_box(to.left + slab * kSlabBytes + a_offset, operands.a, {at.inner + slab * 64, at.outer, 0}, to.barrier,
-                 to_pair);
-      }
-      at.inner += operands.block_depth, codes += code_bytes, codes_left -= code_bytes;
+      a.copy(!to.prefetch_only, to, to.left);
     }
   };
 
@@ -149,14 +143,13 @@ struct Integer {
     operands.strip_code_bytes = sizes.code_bytes / sizes.strips;
     operands.strip_scale_bytes = sizes.strip_scale_bytes;
     operands.bits = weight.encoding == Encoding::kInt4 ? 4 : 8;
-    const int depth = operands.block_depth = depth_for(operands.bits);
+    const int depth = depth_for(operands.bits);
     operands.group_shift = weight.group_size ? __builtin_ctz(weight.group_size) : 31;
     operands.block_code_bytes = depth * 64 * operands.bits / 8;
     operands.block_scale_bytes = std::max(depth >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
     operands.prefetch_blocks = S::kTeams == 1 ? 3 : 2;
-    const int box_rows = loaded_rows(job.right, S::kCols, plan.multicast) / plan.multicast;
-    operands.block_a_bytes = box_rows * plan.multicast * depth * 2;
-    FUSEDOPS_TRY(encode_map(operands.a, job.right, 1, job.right.extent, job.depth, box_rows, 128));
+    const OperandTile tile{S::kCols, depth, plan.multicast, sizes.strips, /*may_be_stale=*/true};
+    FUSEDOPS_TRY(encode_operand(operands.a, job.right, job, tile));
     return launch_gemm(launch, job, plan, depth, params);
   }
 };
