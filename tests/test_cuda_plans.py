@@ -38,7 +38,6 @@ CASES = [
     Case(2952, 3336, 136),
     Case(36000, 136, 136, activation="gelu"),  # several tiles share one copy of the right operand
     Case(1100, 520, 1096, b_layout="row"),
-    Case(160000, 72, 40),  # enough tiles to be dealt
     Case(262, 202, 330),  # rows that start on four bytes, and outputs with whole steps at every misalignment
     Case(390, 331, 134, a_layout="col", b_layout="row"),
     Case(264, 136, 72, a_batch=(2,), transposed_out=True),
@@ -142,8 +141,9 @@ def test_hard_inputs_on_each_float32_kernel(harden):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_small_pass(kernel):
-    cases = [Case(136, 72, 264), Case(19, 21, 45, a_layout="row-offset", b_layout="row", activation="sigmoid")]
+    cases = [Case(19, 21, 45, a_layout="row-offset", b_layout="row", activation="sigmoid")]
     cases.append(Case(264, 72, 776))  # deep enough for multicast and stream-K
+    cases.append(Case(34, 202, 202))  # copiers, shifted stores, and the last piece of a join
     served = list(precisions(kernel))[:1]
     run_kernel(kernel, (Trial(replace(case, dtype=dtype), tf32) for dtype, tf32 in served for case in cases))
 

@@ -146,7 +146,6 @@ def test_every_plan(m, n, k, layout, dtype):
     for plan in list(plans_with_each_option()):
         with planner.force_plan(plan):
             assert_gated(ops.matmul_gated_silu(*operands), *operands)
-        with planner.force_plan(plan.split()[0]):  # the up product that training keeps may need other options
             out, z, up = torch.ops.fusedops.matmul_gated_silu_with_products(*operands, None)
         assert_gated(out, *operands)
         assert_within(z, *expected_and_bound(a, b_gate))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from llm_support import (
     DTYPES,
+    HALVES,
     assert_gradients_close,
     expected_and_bound,
     maker,
@@ -261,3 +262,29 @@ def test_every_plan(gated, layout, dtype):
         with planner.force_plan(plan):
             for name in ("ragged", "out of order"):
                 check(a, b, OFFSETS[name], **options)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("n", [1024, 1021])
+def test_rows_after_the_last_group_are_zero_when_earlier_tiles_have_used_the_buffers(n):
+    a, b = (torch.randn(shape, device="cuda").bfloat16() for shape in ((12000, 64), (2, 64, n)))
+    offsets = int32([4001, 9003], a)
+    ops.grouped_matmul(a, b, offsets)
+    for plan in list(plans_with_each_option()):
+        with planner.force_plan(plan):
+            assert not ops.grouped_matmul(a, b, offsets)[9003:].any(), plan
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [1, ROWS])
+def test_weight_gradient_on_every_plan_keeps_to_its_group(rows, dtype):
+    left, right = (torch.randn(rows, width, device="cuda").to(dtype) for width in (264, 136))
+    left[130:137] = right[130:137] = torch.nan
+    torch.ops.fusedops.grouped_outer(left, right, int32(OFFSETS["ragged"], left), None)
+    for plan in list(plans_with_each_option()):
+        for offsets in OFFSETS.values():
+            with planner.force_plan(plan):
+                out = torch.ops.fusedops.grouped_outer(left, right, int32(offsets, left), None)
+            for result, (begin, end) in zip(out, spans(offsets, rows), strict=True):
+                assert_within(result, *expected_and_bound(left[begin:end].t(), right[begin:end]))

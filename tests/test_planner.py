@@ -1,10 +1,14 @@
 """The CUDA planner, through the built library. None of this needs a GPU."""
 
+from pathlib import Path
+
 import pytest
+import torch
 from hypothesis import given, settings, strategies
 
 from ops import planner
 from ops._backends import BACKENDS
+from ops.tuning import file
 
 pytestmark = pytest.mark.skipif(BACKENDS["cuda"].path is None, reason="the CUDA backend is not built")
 
@@ -59,6 +63,14 @@ def test_no_kernel_name_starts_another():
 def test_large_problems_take_the_hopper_kernels(hopper, dtype):
     assert best(plain(4096, 4096, 4096, dtype)).plan.startswith("hopper")
     assert best(plain(4097, 4099, 4101, dtype, layouts=["row-unaligned"] * 3)).plan.startswith("hopper")
+
+
+def test_a_file_with_plans_of_the_first_release_opens_whole(hopper, monkeypatch):
+    """Its plans are that planner's candidates, picked to cover every kernel, option, kind and layout."""
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(planner, "card", lambda _: planner.H100)
+    entries = file.read_for(Path(__file__).parent / "data/tuning-v1-every-kernel.json", file.Identity.of(0))
+    assert {entry.plan.split()[0] for entry in entries} == set(planner.kernel_names())
 
 
 def test_a_small_aligned_problem_needs_no_scratch(hopper):

@@ -34,7 +34,10 @@ def needs_compiling(contender: str, case: Case) -> bool:
 
 
 def _compiled(variant: Variant, mode: str) -> Variant:
-    return replace(variant, function=torch.compile(variant.function, mode=mode, fullgraph=True, dynamic=False))
+    from torch._inductor import list_mode_options
+
+    options = {**list_mode_options(mode), "max_autotune_report_choices_stats": False}
+    return replace(variant, function=torch.compile(variant.function, options=options, fullgraph=True, dynamic=False))
 
 
 def make_inputs(case: Case, device: torch.device) -> Inputs:

@@ -42,8 +42,8 @@ def compile_all(tasks: Sequence[Task], device: torch.device, jobs: int) -> Itera
 
 
 def _start_worker(device_lock: RLock) -> None:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers already fill the cores
-    os.environ["TORCHINDUCTOR_MAX_AUTOTUNE_REPORT_CHOICES_STATS"] = "0"
+    # The workers already fill the cores. Most other settings are part of the caches' keys, so must be the timed run's.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     from torch._inductor.runtime.benchmarking import benchmarker
 
     # Workers that timed their candidates at the same moment would pick poor ones, and flatter us.

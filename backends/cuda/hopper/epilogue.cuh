@@ -2,50 +2,10 @@
 #pragma once
 
 #include "../finish.cuh"
-#include "../launch.h"
+#include "output.h"
 #include "staged_store.cuh"
-#include "unrolled.h"
 
 namespace fusedops::hopper {
-
-struct Output {
-  CUtensorMap maps[3];  // of each Part
-  bool staged;          // rows are dense, so stores go through a staging buffer
-  bool bulk;            // and they are aligned, so the TMA unit can empty it
-  bool whole_tiles;     // the unrolled form does all; else it leaves steps at the edges to the general one
-  int unrolled;         // index into kUnrolled, or -1
-};
-
-inline void store_by_group_ends(Job& job) {
-  Epilogue& epilogue = job.epilogue;
-  for (void** data : {&epilogue.preactivation, &job.up_product}) {
-    Matrix matrix = epilogue.out;
-    matrix.data = *data;
-    *data = by_group_ends(matrix, job.left.extent).data;
-  }
-  for (Matrix* matrix : {&epilogue.out, &epilogue.c}) *matrix = by_group_ends(*matrix, job.left.extent);
-}
-
-template <typename S>
-Status encode_output(Output& output, const Job& job, const Plan& plan) {
-  const Epilogue& epilogue = job.epilogue;
-  output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
-  output.bulk = output.staged && job.out_layout == Layout::kRow;
-  const Unrolled wanted{epilogue.activation, store_for(job.out_layout), job.terms_along_rows,
-                        epilogue.preactivation != nullptr, job.right.up != nullptr};
-  output.unrolled = epilogue.c.data
-                        ? -1
-                        : find_unrolled(wanted, S::kSpec, job.out_layout, job.left.extent, size_of(epilogue.out.dtype));
-  output.whole_tiles = wanted.store != Store::kCopied;
-  if (!output.bulk) return nullptr;
-  const int row_bytes = output.unrolled >= 0 ? 128 : 32 * size_of(epilogue.out.dtype);
-  Matrix matrix = epilogue.out;
-  const int64_t count = groups_along_rows(job) ? job.left.extent + 1 : job.batch * plan.slices;
-  for (int part = kResult; part <= kUpProduct && (matrix.data = data_of(job, part)); ++part) {
-    FUSEDOPS_TRY(encode_map(output.maps[part], matrix, count, job.left.extent, job.right.extent, 16, row_bytes));
-  }
-  return nullptr;
-}
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 class WarpEpilogue {
@@ -62,29 +22,28 @@ class WarpEpilogue {
     const int form = padding ? -1 : output_.unrolled;
     if (rarely(form < 0 || !output_.whole_tiles)) run_general(sums, own, padding, terms, form >= 0);
     // A switch, since each link of a chain of tests would be a jump to code that is not in cache yet.
-    static_assert(kUnrolledCount == 12);
-#define FUSEDOPS_CASE(INDEX) \
-  case INDEX:                \
-    return run_unrolled<INDEX>(sums, own, terms)
-#define FUSEDOPS_CASES(FORM)   \
-  FUSEDOPS_CASE(3 * FORM);     \
-  FUSEDOPS_CASE(3 * FORM + 1); \
-  FUSEDOPS_CASE(3 * FORM + 2)
+    static_assert(kUnrolledCount <= 16);
+#define FUSEDOPS_CASE(INDEX)                                                         \
+  case INDEX:                                                                        \
+    if constexpr (INDEX < 3 * kUnrolledCount) run_unrolled<INDEX>(sums, own, terms); \
+    break
+#define FUSEDOPS_4_CASES(I) \
+  FUSEDOPS_CASE(I);         \
+  FUSEDOPS_CASE(I + 1);     \
+  FUSEDOPS_CASE(I + 2);     \
+  FUSEDOPS_CASE(I + 3)
+#define FUSEDOPS_16_CASES(I) \
+  FUSEDOPS_4_CASES(I);       \
+  FUSEDOPS_4_CASES(I + 4);   \
+  FUSEDOPS_4_CASES(I + 8);   \
+  FUSEDOPS_4_CASES(I + 12)
     switch (3 * form + int(job_.epilogue.out.dtype)) {
-      FUSEDOPS_CASES(0);
-      FUSEDOPS_CASES(1);
-      FUSEDOPS_CASES(2);
-      FUSEDOPS_CASES(3);
-      FUSEDOPS_CASES(4);
-      FUSEDOPS_CASES(5);
-      FUSEDOPS_CASES(6);
-      FUSEDOPS_CASES(7);
-      FUSEDOPS_CASES(8);
-      FUSEDOPS_CASES(9);
-      FUSEDOPS_CASES(10);
-      FUSEDOPS_CASES(11);
+      FUSEDOPS_16_CASES(0);
+      FUSEDOPS_16_CASES(16);
+      FUSEDOPS_16_CASES(32);
     }
-#undef FUSEDOPS_CASES
+#undef FUSEDOPS_16_CASES
+#undef FUSEDOPS_4_CASES
 #undef FUSEDOPS_CASE
   }
 

@@ -90,6 +90,7 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
       fill.barrier = ring.full();
       ring.await_room();
       loader.fill(fill);
+      __syncwarp();  // a lane with nothing to copy must not fall a round of the ring behind
     }
   }
   // Any earlier, and our loads would push what the next kernel prefetches out of L2.

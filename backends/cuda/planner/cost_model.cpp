@@ -33,7 +33,7 @@ Occupancy occupancy(const Mapping& m, const Card& card) {
   const double blocks = std::min(units * parts, slots);
   // A last wave that is part empty runs faster, on the power and the bandwidth that the others leave.
   const auto waves = [&](double width) {
-    return units <= width ? 1 : std::ceil(units / width) - 0.308 * (std::ceil(units / width) - units / width);
+    return units <= width ? 1 : std::ceil(units / width) - 0.33 * (std::ceil(units / width) - units / width);
   };
   const double turns = m.plan.stream ? std::floor(units / slots) + 1 / parts : waves(slots);
   const double load = m.plan.stream ? turns * std::ceil(blocks / multiprocessors) : waves(multiprocessors);
@@ -72,52 +72,52 @@ double col_fill(const Mapping& m) { return std::min(m.cols * (m.signature.gated(
 double block_traffic(const Mapping& m, const Side& operand, double extent) {
   if (!is_hopper(m.spec)) {
     const double depth = std::min<double>(m.signature.k * m.signature.input_bytes(), m.block_bytes);
-    return extent * depth * 1.59 * (1 + 0.338 * operand.off_lines);
+    return extent * depth * 1.88 * (1 + 0.224 * operand.off_lines);
   }
   // The TMA unit's time goes by rows, and those that it must fill in take longer.
   const double rows = operand.col_dense ? std::ceil(extent * m.signature.input_bytes() / 128) * m.block_bytes /
                                               m.signature.input_bytes()
                                         : extent * m.block_bytes / 128;
   const double short_rows = 1 / std::ceil(operand.row_bytes / 128) * (std::fmod(operand.row_bytes, 128) > 0);
-  return rows * 128 * operand.packing * (1 + 0.723 * operand.off_lines + 1.32 * short_rows);
+  return rows * 128 * operand.packing * (1 + 0.656 * operand.off_lines + 1.38 * short_rows);
 }
 
 // One block of K of one tile: its arithmetic, or its way from L2.
 double block_time(const Mapping& m, const Card& card, const Side& left, const Side& right, double active) {
   const KernelSpec& spec = m.spec;
   const bool tf32 = m.signature.tf32;
-  double math = spec.costs.block * (1 + 0.19 * active / card.multiprocessors);  // a busy card lowers its clock
+  double math = spec.costs.block * (1 + 0.203 * active / card.multiprocessors);  // a busy card lowers its clock
   if (is_hopper(spec)) {
-    math *= (tf32 && left.col_dense ? 0.803 : 1) * (1 + 0.012 * (left.col_dense + right.col_dense));
+    math *= (tf32 && left.col_dense ? 1.0 : 1) * (1 + 0.00963 * (left.col_dense + right.col_dense));
     // Multicast ties two blocks' pipelines together, which pays only if the right operand is large.
-    if (m.plan.multicast > 1) math *= m.right_bytes / m.signature.batch < 2e6 ? 1.18 : 0.958;
+    if (m.plan.multicast > 1) math *= m.right_bytes / m.signature.batch < 2e6 ? 1.22 : 1.07;
     if (m.plan.stream)
-      math *= 1 + 0.0213 * std::min(1.0, card.multiprocessors / m.tiles);  // its tiles share less in L2
-    if (m.signature.kind == Kind::kInt8) math *= 0.787 * m.block_bytes / spec.depth;
-    if (left.unaligned) math += spec.family == Family::kHopperSplit ? 1.81 : 0.764;  // the copiers
+      math *= 1 + 0.0148 * std::min(1.0, card.multiprocessors / m.tiles);  // its tiles share less in L2
+    if (m.signature.kind == Kind::kInt8) math *= 0.822 * m.block_bytes / spec.depth;
+    if (left.unaligned) math += spec.family == Family::kHopperSplit ? 1.5 : 0.758;  // the copiers
   } else if (spec.stages > 0) {
-    math *= (1 + 0.33 * (left.unaligned + right.unaligned)) * (tf32 ? 0.55 : 1);
+    math *= (1 + 0.347 * (left.unaligned + right.unaligned)) * (tf32 ? 0.564 : 1);
   } else {
-    math *= 1 + 0.366 * ((left.unaligned || left.col_dense) + (right.unaligned || right.col_dense));
-    math *= 0.402 + 0.437 * std::min(1.0, double(m.signature.k) * m.signature.input_bytes() / spec.depth);
+    math *= 1 + 0.451 * ((left.unaligned || left.col_dense) + (right.unaligned || right.col_dense));
+    math *= 0.253 + 0.506 * std::min(1.0, double(m.signature.k) * m.signature.input_bytes() / spec.depth);
     if (spec.family == Family::kPortableFloat && card.capability != 90) math *= 2;  // float64 at half Hopper's rate
   }
   const bool splits = spec.family == Family::kHopperSplit;
   const double right_traffic = splits ? spec.cols * spec.depth : block_traffic(m, right, spec.cols * col_fill(m));
-  const double reloads = m.right_stays() ? std::min(1.0, 2.09 * active / m.tiles) : 1;
+  const double reloads = m.right_stays() ? std::min(1.0, 2.57 * active / m.tiles) : 1;
   const double traffic = block_traffic(m, left, spec.rows * (splits ? 1 : row_fill(m))) +
-                         right_traffic * reloads * (m.plan.multicast > 1 ? 0.465 : 1);
-  const double feed = traffic * (1 / 9.97e5 + active / 1.56e7);
-  return soft_max(math, feed, 3.47);
+                         right_traffic * reloads * (m.plan.multicast > 1 ? 0.52 : 1);
+  const double feed = traffic * (1 / 9.73e5 + active / 1.61e7);
+  return soft_max(math, feed, 2.88);
 }
 
 // The least time from one block of K to the next, however idle the multiprocessor: its loader's, and memory's latency.
 double block_latency(const Mapping& m, const Side& left, const Side& right) {
-  if (m.spec.stages == 0) return 0.73 * (1 + 0.111 * (left.unaligned + right.unaligned));
-  if (!is_hopper(m.spec)) return 0.478;
+  if (m.spec.stages == 0) return 0.779 * (1 + 0.073 * (left.unaligned + right.unaligned));
+  if (!is_hopper(m.spec)) return 0.449;
   const double boxes = left.col_dense * m.spec.rows * row_fill(m) * m.signature.input_bytes() / 128;
-  return (m.spec.family == Family::kHopper ? 0.0527 : 0.201) + 0.023 * boxes +
-         0.747 / m.spec.stages * (1 + 0.0497 * (left.off_lines + right.off_lines));
+  return (m.spec.family == Family::kHopper ? 0.0271 : 0.293) + 0.0111 * boxes +
+         0.899 / m.spec.stages * (1 + 0.0181 * (left.off_lines + right.off_lines));
 }
 
 // How much longer than the kernel's quickest epilogue this one takes.
@@ -129,27 +129,27 @@ double epilogue_factor(const Mapping& m) {
                               lie_along_rows(s.epilogue.has_terms, m.plan.swap, out), s.epilogue.saves_preactivation,
                               s.gated()};
   const bool is_linear = form.activation == Activation::kPRelu || form.activation == Activation::kRelu;
-  const double factor =
-      (s.output_bytes() == 4 ? 1.05 : 1) * (is_linear ? 1 : 1.25) * (form.saves_preactivation ? 1.32 : 1) *
-      (col_fill(m) / (m.plan.split > 1 ? std::min(m.plan.split, (m.spec.cols + 63) / 64) : 1) + 0.833);
-  if (!is_hopper(m.spec)) return factor * (is_aligned(out) ? 0.668 : 1.12);
+  const double factor = (s.output_bytes() == 4 ? 1.05 : 1) * (is_linear ? 1 : 1.27) *
+                        (form.saves_preactivation ? 1.25 : 1) *
+                        (col_fill(m) / (m.plan.split > 1 ? std::min(m.plan.split, (m.spec.cols + 63) / 64) : 1) + 1.13);
+  if (!is_hopper(m.spec)) return factor * (is_aligned(out) ? 0.728 : 1.12);
   const bool bulk = form.store == hopper::Store::kBulk, transposed = form.store == hopper::Store::kTransposed;
   if (s.epilogue.adds_c || find_unrolled(form, m.spec, out, m.rows, s.output_bytes()) < 0) {
-    return factor * (bulk ? 3.6 : transposed ? 4.69 : 4.22);
+    return factor * (bulk ? 3.39 : transposed ? 4.52 : 4.01);
   }
   // The general epilogue finishes the edges of a copied tile.
-  return factor * (bulk ? 1 : transposed ? 1.77 : 2.13 + 2.38 / m.col_tiles);
+  return factor * (bulk ? 1 : transposed ? (is_aligned(out) ? 1.62 : 3.35) : 2.42 + 2.26 / m.col_tiles);
 }
 
 // Many thread blocks that load the same few cache lines queue for them.
 double crowding_time(const Mapping& m, const Side& operand, double loads) {
-  return 0.00059 * loads * std::max(1.0, 128 / std::max(operand.row_bytes, 16.0)) / std::max(1.0, m.blocks / 4);
+  return 0.000685 * loads * std::max(1.0, 128 / std::max(operand.row_bytes, 16.0)) / std::max(1.0, m.blocks / 4);
 }
 
 // Streamed tiles that share an operand reach its parts at different times, so what L2 cannot hold is read again.
 double reread_bytes(const Mapping& m, const Card& card, double left_bytes, double right_bytes) {
   const double streamed = m.plan.stream * std::fmod(m.tiles, card.multiprocessors * residents(m.spec)) / m.tiles;
-  return 0.403 * streamed *
+  return 0.227 * streamed *
          (std::max(left_bytes - kCacheBytes, 0.0) * (m.col_tiles - 1) +
           std::max(right_bytes - kCacheBytes, 0.0) * (m.row_tiles / m.plan.multicast - 1));
 }
@@ -157,11 +157,11 @@ double reread_bytes(const Mapping& m, const Card& card, double left_bytes, doubl
 double memory_time(const Mapping& m, const Card& card, const Side& left, const Side& right) {
   const double left_bytes = m.left_bytes * left.packing, right_bytes = m.right_bytes * right.packing;
   const double written =
-      0.972 * (is_aligned(m.out) ? 1 : 2.09) * m.out_bytes * (1 + m.signature.epilogue.saves_preactivation);
+      0.901 * (is_aligned(m.out) ? 1 : 1.88) * m.out_bytes * (1 + m.signature.epilogue.saves_preactivation);
   // Streamed tiles drift apart along K, so neighbours no longer read the same pages of memory together.
-  const double scatter = 1 + 0.072 * (m.plan.stream && (left.col_dense || right.col_dense));
+  const double scatter = 1 + 0.0653 * (m.plan.stream && (left.col_dense || right.col_dense));
   // Tiles that lie side by side in a dense column share the cache lines at their edges, if they meet in time.
-  const double shared_lines = 0.0637 * (left.col_dense * left.off_lines * left_bytes * 64 / m.spec.rows +
+  const double shared_lines = 0.0569 * (left.col_dense * left.off_lines * left_bytes * 64 / m.spec.rows +
                                         right.col_dense * right.off_lines * right_bytes * 64 / m.spec.cols);
   return (left_bytes + right_bytes + shared_lines + reread_bytes(m, card, left_bytes, right_bytes) + written) /
          kMemoryRate * scatter;
@@ -170,18 +170,18 @@ double memory_time(const Mapping& m, const Card& card, const Side& left, const S
 double join_time(const Mapping& m, double stream_parts) {
   const double tile_bytes = 4.0 * m.spec.rows * m.spec.cols;
   if (m.plan.split > 1) {
-    return 0.414 + 0.0622 * m.plan.split + tile_bytes * row_fill(m) * col_fill(m) * (1 - 1.0 / m.plan.split) / 2.68e4;
+    return 0.357 + 0.0684 * m.plan.split + tile_bytes * row_fill(m) * col_fill(m) * (1 - 1.0 / m.plan.split) / 2.38e4;
   }
-  if (m.plan.stream) return 1.96 + std::ceil(stream_parts) * (0.107 + tile_bytes / 8.28e4);
-  return m.plan.slices > 1 ? 1.94 + 0.0162 * m.plan.slices + m.slice_bytes() / 1.35e6 : 0;
+  if (m.plan.stream) return 1.94 + std::ceil(stream_parts) * (0.098 + tile_bytes / 8.04e4);
+  return m.plan.slices > 1 ? 1.83 + 0.0186 * m.plan.slices + m.slice_bytes() / 1.55e6 : 0;
 }
 
 double preparing_time(const Mapping& m, double transposed_bytes) {
   const double repacked = m.repacked_bytes(false) + m.repacked_bytes(true), presplit = m.presplit_bytes();
   const double quantized = m.signature.kind == Kind::kFp8 ? 2 + m.signature.m * m.signature.k / 9e5 : 0;
-  const double repacking = repacked > 0 ? 1.24 + repacked / 2.08e6 + transposed_bytes / 3.7e6 : 0;
+  const double repacking = repacked > 0 ? 1.2 + repacked / 2.01e6 + transposed_bytes / 3.1e6 : 0;
   if (presplit == 0) return repacking + quantized;
-  return repacking * 1.34 + 0.72 + 0.00756 * m.spec.cols + presplit / 1.37e6;  // the two run side by side
+  return repacking * 1.26 + 0.708 + 0.00772 * m.spec.cols + presplit / 1.28e6;  // the two run side by side
 }
 
 }  // namespace
@@ -194,19 +194,20 @@ double modelled_time(const Mapping& m, const Card& card) {
                finish = factor * m.spec.costs.finish;
   const double working = m.spec.pingpong ? load * std::max(products + finish, (products + last_finish) / 2)
                                          : load * products + (std::ceil(load - 1e-9) - 1) * finish;
-  const double waiting = turns * (depth * block_latency(m, left, right) + (is_hopper(m.spec) ? 0.175 : 0.602));
-  const double busy = soft_max(working, waiting, 1.61), memory = memory_time(m, card, left, right);
+  const double waiting = turns * (depth * block_latency(m, left, right) + (is_hopper(m.spec) ? 0.276 : 0.67));
+  const double busy = soft_max(working, waiting, 1.72), memory = memory_time(m, card, left, right);
   double time = m.spec.costs.start + soft_max(busy, memory,
-                                              m.spec.pingpong         ? 3.59
-                                              : residents(m.spec) > 1 ? 3.38
-                                                                      : 2.87);
-  time += last_finish + join_time(m, stream_parts) + (m.plan.multicast > 1 ? 0.143 : 0);
+                                              m.spec.pingpong         ? 3.24
+                                              : residents(m.spec) > 1 ? 3.98
+                                                                      : 2.76);
+  time += last_finish + join_time(m, stream_parts) + (m.plan.multicast > 1 ? 0.0947 : 0);
   // Each thread block walks through the offsets of the groups.
   if (m.signature.grouped())
-    time += m.signature.batch * (is_hopper(m.spec) ? 0.0898 : 0.0542 * std::ceil(m.tiles / blocks));
-  // Room for the next kernel lets it start early.
-  if (residents(m.spec) > 1 && blocks > card.multiprocessors) time += is_hopper(m.spec) ? 0.0554 : 0.131;
-  time += (is_hopper(m.spec) ? 0.432 : 0.372) * active / card.multiprocessors;  // the last block starts later
+    time += m.signature.batch * (is_hopper(m.spec) ? 0.0735 : 0.0456 * std::ceil(m.tiles / blocks));
+  // Room for a second block lets the next kernel start early, and fetch its first operands meanwhile.
+  if (residents(m.spec) > 1 && blocks > card.multiprocessors)
+    time += is_hopper(m.spec) ? 0.116 + std::min(0.0564 * memory, 0.771) : 0.177;
+  time += (is_hopper(m.spec) ? 0.34 : 0.329) * active / card.multiprocessors;  // the last block starts later
   if (is_hopper(m.spec)) time += crowding_time(m, left, m.col_tiles);
   if (m.spec.family == Family::kHopper) {
     const double loads = m.right_stays() ? std::min(m.row_tiles, blocks / m.col_tiles) : m.row_tiles;

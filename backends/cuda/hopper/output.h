@@ -1,0 +1,50 @@
+// How a launch stores its results: which epilogue runs, and the TMA unit's maps.
+#pragma once
+
+#include "../launch.h"
+#include "../scheduler.cuh"
+#include "tensor_map.h"
+#include "unrolled.h"
+
+namespace fusedops::hopper {
+
+struct Output {
+  CUtensorMap maps[3];  // of each Part
+  bool staged;          // rows are dense, so stores go through a staging buffer
+  bool bulk;            // and they are aligned, so the TMA unit can empty it
+  bool whole_tiles;     // the unrolled form does all; else it leaves steps at the edges to the general one
+  int unrolled;         // index into kUnrolled, or -1
+};
+
+inline void store_by_group_ends(Job& job) {
+  Epilogue& epilogue = job.epilogue;
+  for (void** data : {&epilogue.preactivation, &job.up_product}) {
+    Matrix matrix = epilogue.out;
+    matrix.data = *data;
+    *data = by_group_ends(matrix, job.left.extent).data;
+  }
+  for (Matrix* matrix : {&epilogue.out, &epilogue.c}) *matrix = by_group_ends(*matrix, job.left.extent);
+}
+
+template <typename S>
+Status encode_output(Output& output, const Job& job, const Plan& plan) {
+  const Epilogue& epilogue = job.epilogue;
+  output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
+  output.bulk = output.staged && job.out_layout == Layout::kRow;
+  const Unrolled wanted{epilogue.activation, store_for(job.out_layout), job.terms_along_rows,
+                        epilogue.preactivation != nullptr, job.right.up != nullptr};
+  output.unrolled = epilogue.c.data
+                        ? -1
+                        : find_unrolled(wanted, S::kSpec, job.out_layout, job.left.extent, size_of(epilogue.out.dtype));
+  output.whole_tiles = wanted.store != Store::kCopied;
+  if (!output.bulk) return nullptr;
+  const int row_bytes = output.unrolled >= 0 ? 128 : 32 * size_of(epilogue.out.dtype);
+  Matrix matrix = epilogue.out;
+  const int64_t count = groups_along_rows(job) ? job.left.extent + 1 : job.batch * plan.slices;
+  for (int part = kResult; part <= kUpProduct && (matrix.data = data_of(job, part)); ++part) {
+    FUSEDOPS_TRY(encode_map(output.maps[part], matrix, count, job.left.extent, job.right.extent, 16, row_bytes));
+  }
+  return nullptr;
+}
+
+}  // namespace fusedops::hopper
