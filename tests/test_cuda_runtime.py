@@ -111,7 +111,8 @@ def test_each_operand_may_come_from_the_kernel_just_before(dtype, size):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_no_host_synchronisation(dtype):
     operands = [x.requires_grad_() for x in Case(130, 67, 45, dtype).build("cuda")[:4]]
-    ops.matmul_prelu(*operands).sum().backward()  # loading a kernel may wait for the device
+    for _ in range(2):  # loading a kernel may wait for the device, and only the second pass adds to the gradients
+        ops.matmul_prelu(*operands).sum().backward()
     torch.cuda._sleep(1_000_000_000)
     ops.matmul_prelu(*operands).sum().backward()
     assert not torch.cuda.current_stream().query()

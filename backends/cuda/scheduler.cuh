@@ -15,7 +15,7 @@ struct Tile {
   int right_batch;          // of the right operand, bias and alpha: the batch or the group
   int out_batch;            // each slice of K is a batch of its own in the scratch output
   int first_block, blocks;  // of K, in pipeline stages
-  int skipped_depth;        // before block 0, where groups lie along K
+  int first_depth;          // of block 0; not 0 only where groups lie along K
   int takes_over;           // stream-K: from this many clusters before ours, which have the earlier parts of K
   bool hands_over;          // stream-K: a later cluster finishes the tile
   bool padding;             // rows that belong to no group, to be zeroed
@@ -96,7 +96,7 @@ class Scheduler {
   __device__ int rank() const { return rank_; }
 
   __device__ bool next(Tile& tile) {
-    tile.takes_over = tile.hands_over = tile.skipped_depth = 0;
+    tile.takes_over = tile.hands_over = tile.first_depth = 0;
     if (rarely(unit_ >= schedule_.units)) return next_streamed(tile);
     uint32_t slice = 0;
     if (!rarely(groups_along_rows(job_))) {
@@ -166,13 +166,13 @@ class Scheduler {
     return true;
   }
 
-  // The tile's group is the last rows of matrix number `group_end_` (see by_group_ends). An empty one reads zeros.
+  // The tile's blocks end with its group. They start early, where encode_operand() has arranged for zeros.
   __device__ void limit_to_group(Tile& tile) {
     while (group_ < tile.batch) enter_next_group(job_.depth);
     const int depth = group_end_ - group_begin_;
-    tile.batch = tile.right_batch = group_end_;
-    tile.skipped_depth = job_.depth - depth;
+    tile.batch = tile.right_batch = group_begin_;
     tile.blocks = schedule_.depth_unit.quotient(max(depth - 1, 0)) + 1;
+    tile.first_depth = depth - tile.blocks * schedule_.depth_unit.value;
   }
 
   __device__ void enter_next_group(int limit) {

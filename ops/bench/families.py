@@ -71,8 +71,22 @@ def _width() -> list[Case]:
     return cases
 
 
+def _tenfold() -> list[Case]:
+    """Each kind of product at one size, then with M, N and K in turn ten times as large."""
+    base = Case(3000, 1152, 704)
+    kinds = [base, replace(base, dtype="float32"), replace(base, n=1151, k=703), replace(base, way="training")]
+    kinds += [replace(base, op=op) for op in ("matmul_gated_silu", "matmul_int4", "matmul_fp8")]
+    kinds.append(replace(base, op="grouped_matmul", groups=6))
+    return [
+        replace(kind, m=kind.m * m, n=kind.n * n, k=kind.k * k)
+        for kind in kinds
+        for m, n, k in ((1, 1, 1), (10, 1, 1), (1, 10, 1), (1, 1, 10))
+    ]
+
+
 FAMILIES = {
     **WORKLOADS,
+    "fp32-nk": [replace(case, layout="nk") for case in WORKLOADS["fp32"]],
     "call": [
         *(replace(case, clock="call") for case in WORKLOADS["small"]),
         Case(128, 80, 200, "float32", op="fused_linear", clock="call"),
@@ -107,6 +121,7 @@ FAMILIES = {
         for m in sizes
     ],
     "width": _width(),
+    "tenfold": _tenfold(),
     "compile": [
         replace(case, way="compile")
         for case in _width()

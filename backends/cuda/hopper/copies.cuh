@@ -38,8 +38,8 @@ class BoxCursor {
         first_row_(to_pair ? rank * (copy.slab_rows >> 1) : 0),
         offset_((slab * copy.slab_rows + first_row_) * 128) {}
 
-  __device__ void start(int first, int block, int batch, int skipped_depth = 0) {
-    const int depth = skipped_depth + block * block_depth_;
+  __device__ void start(int first, int block, int batch, int first_depth = 0) {
+    const int depth = first_depth + block * block_depth_;
     at_ = {(col_dense_ ? first : depth) + first_inner_, (col_dense_ ? depth : first) + first_row_,
            batched_ ? batch : 0};
   }

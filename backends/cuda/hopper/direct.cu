@@ -38,7 +38,7 @@ struct Direct {
 
     __device__ void start(const Tile& tile) {
       box.start(is_left ? tile.row : tile.col, tile.first_block, is_left ? tile.batch : tile.right_batch,
-                tile.skipped_depth);
+                tile.first_depth);
     }
 
     __device__ __forceinline__ void fill(const StageFill& to) {

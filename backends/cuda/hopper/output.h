@@ -16,6 +16,16 @@ struct Output {
   int unrolled;         // index into kUnrolled, or -1
 };
 
+// A view whose matrix number `end` is the `rows` rows of `matrix` before row `end`. A group's rows are then the last of
+// a matrix, so that the TMA unit's clipping ends them. For stores only: a load that is clipped touches
+// the view's first address, which need not be mapped.
+inline Matrix by_group_ends(Matrix matrix, int64_t rows) {
+  if (rows == 1) matrix.row_stride = 16;  // it may be anything, but is about to be followed
+  if (matrix.data) matrix.data = static_cast<char*>(matrix.data) - rows * matrix.row_stride * size_of(matrix.dtype);
+  matrix.batch_stride = matrix.row_stride;
+  return matrix;
+}
+
 inline void store_by_group_ends(Job& job) {
   Epilogue& epilogue = job.epilogue;
   for (void** data : {&epilogue.preactivation, &job.up_product}) {

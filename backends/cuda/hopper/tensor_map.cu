@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "../../common/numeric.cuh"
+
 namespace fusedops::hopper {
 namespace {
 
@@ -58,7 +60,8 @@ Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job,
   // It must be read in whole cache lines, and be too large to stay in L2 until another call.
   copy.read_once =
       tile.readers == 1 && matrix.row_stride * element % 128 == 0 && count * outer * inner * element > 24 << 20;
-  if (job.groups_along_depth) matrix = by_group_ends(matrix, outer), count = outer + 1;
+  // Matrix number i is then the rows from row i on, so that what lies before a group reads as zero.
+  if (job.groups_along_depth) matrix.batch_stride = matrix.row_stride, count = outer;
   copy.batched = count > 1;
   if (!is_aligned(operand.layout)) return nullptr;
   return encode_map(copy.map, matrix, count, outer, inner, box_rows / tile.parts, 128, job.tf32);

@@ -3,7 +3,6 @@
 
 #include <cuda.h>
 
-#include "../../common/numeric.cuh"
 #include "../job.h"
 
 namespace fusedops::hopper {
@@ -22,15 +21,6 @@ struct OperandCopy {
 // `round_to_tf32` has the TMA unit round float32 values as it loads them.
 Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t outer, int64_t inner, int box_rows,
                   int box_bytes, bool round_to_tf32 = false);
-
-// A view whose matrix number `end` is the `rows` rows of `matrix` before row `end`. A group's rows are then the last of
-// a matrix, so that the TMA unit's clipping ends them. Nothing before them may be touched.
-inline Matrix by_group_ends(Matrix matrix, int64_t rows) {
-  if (rows == 1) matrix.row_stride = 16;  // it may be anything, but is about to be followed
-  if (matrix.data) matrix.data = static_cast<char*>(matrix.data) - rows * matrix.row_stride * size_of(matrix.dtype);
-  matrix.batch_stride = matrix.row_stride;
-  return matrix;
-}
 
 // An operand's share of a tile.
 struct OperandTile {
