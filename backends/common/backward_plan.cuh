@@ -142,7 +142,7 @@ inline Plan make_plan(ActivationBackwardProblem problem) {
     const int64_t target_blocks = plan.width == 1 ? 1024 : 512;  // what a large card runs at once
     walk_chunks = std::clamp<int64_t>(target_blocks / blocks, 1, ceil_div(rounds, 2));
   }
-  walk_chunks = std::max(walk_chunks, ceil_div(rounds, kMostRounds));
+  walk_chunks = std::max<int64_t>(walk_chunks, ceil_div(rounds, kMostRounds));
   plan.walkers = walk_chunks * plan.walk_lanes;
   plan.chunks = plan.fixed_blocks.value * walk_chunks;
   return plan;
