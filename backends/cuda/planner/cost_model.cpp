@@ -85,10 +85,9 @@ double block_traffic(const Mapping& m, const Side& operand, double extent) {
 // One block of K of one tile: its arithmetic, or its way from L2.
 double block_time(const Mapping& m, const Card& card, const Side& left, const Side& right, double active) {
   const KernelSpec& spec = m.spec;
-  const bool tf32 = m.signature.tf32;
   double math = spec.costs.block * (1 + 0.203 * active / card.multiprocessors);  // a busy card lowers its clock
   if (is_hopper(spec)) {
-    math *= (tf32 && left.col_dense ? 1.0 : 1) * (1 + 0.00963 * (left.col_dense + right.col_dense));
+    math *= 1 + 0.00963 * (left.col_dense + right.col_dense);
     // Multicast ties two blocks' pipelines together, which pays only if the right operand is large.
     if (m.plan.multicast > 1) math *= m.right_bytes / m.signature.batch < 2e6 ? 1.22 : 1.07;
     if (m.plan.stream)
@@ -96,7 +95,7 @@ double block_time(const Mapping& m, const Card& card, const Side& left, const Si
     if (m.signature.kind == Kind::kInt8) math *= 0.822 * m.block_bytes / spec.depth;
     if (left.unaligned) math += spec.family == Family::kHopperSplit ? 1.5 : 0.758;  // the copiers
   } else if (spec.stages > 0) {
-    math *= (1 + 0.347 * (left.unaligned + right.unaligned)) * (tf32 ? 0.564 : 1);
+    math *= (1 + 0.347 * (left.unaligned + right.unaligned)) * (m.signature.tf32 ? 0.564 : 1);
   } else {
     math *= 1 + 0.451 * ((left.unaligned || left.col_dense) + (right.unaligned || right.col_dense));
     math *= 0.253 + 0.506 * std::min(1.0, double(m.signature.k) * m.signature.input_bytes() / spec.depth);
