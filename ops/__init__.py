@@ -1,12 +1,12 @@
 """fusedops: fused matrix products and activations for PyTorch."""
 
 from . import nn
-from ._elementwise import add, sigmoid, tanh
-from ._fuse import fuse, fusion_report
-from ._gated import matmul_gated_silu
-from ._grouped.product import grouped_matmul
-from ._lowering import lower
-from ._matmul import matmul, matmul_prelu, matmul_sigmoid
+from ._elementwise.api import add, sigmoid, tanh
+from ._matmul.api import matmul, matmul_prelu, matmul_sigmoid
+from ._matmul.gated import matmul_gated_silu
+from ._matmul.grouped.product import grouped_matmul
+from ._matmul.lowering import lower
+from ._model.fuse import fuse, fusion_report
 from ._quantized.weight import QuantizedWeight, quantize
 
 __version__ = "0.1.0"

@@ -6,8 +6,8 @@ from importlib import import_module
 
 # Each command's module has main(argv: list[str]) -> int, and parses its own arguments.
 COMMANDS = {
-    "info": ("._info", "show which backends were built, which is live, and the plan for a problem"),
-    "check": ("._check", "run the ops on this machine's device against float64"),
+    "info": ("._cli.info", "show which backends were built, which is live, and the plan for a problem"),
+    "check": ("._cli.check", "run the ops on this machine's device against float64"),
     "bench": (".bench.command", "time the ops beside their peers"),
     "tune": (".tuning.command", "find the fastest plans for your shapes and save them"),
 }

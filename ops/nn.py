@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from . import _layers
-from ._layers import is_watched, parameter
+from ._model import layers as _layers
+from ._model.layers import is_watched, parameter
 
 __all__ = ["Conv1dPReLU", "Conv2dPReLU", "LinearPReLU", "LinearSigmoid"]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._backends import BACKENDS
+from ._native.backends import BACKENDS
 
 H100 = (90, 132)  # compute capability and multiprocessor count
 

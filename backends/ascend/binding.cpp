@@ -1,4 +1,4 @@
-// Launches the AscendC kernels from torch. The planning is Python's, in ops/_ascend.
+// Launches the AscendC kernels from torch. The planning is Python's, in ops/_native/ascend.
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._definition import widen
+from .._matmul.reference import widen
 from .packing import BITS, FP8, FP8_STRIP, group_count
 
 

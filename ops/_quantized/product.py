@@ -8,14 +8,14 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from .. import _definition
-from .._accuracy import assert_within, error_bound, reference
-from .._backends import SERVING, Kernel, Unavailable, fall_back
-from .._cases import Case
-from .._epilogue_backward import epilogue_gradients
-from .._fused_matmul import fused_matmul
-from .._problem import ACTIVATIONS, HALF_DTYPES, Problem, check, check_operand, empty_result
-from .._registry import autocast_dtype, define, needs_autograd
+from .._core.registration import autocast_dtype, define, needs_autograd
+from .._matmul import reference as _definition
+from .._matmul.accuracy import assert_within, error_bound, reference
+from .._matmul.cases import Case
+from .._matmul.epilogue_backward import epilogue_gradients
+from .._matmul.operator import fused_matmul
+from .._matmul.spec import ACTIVATIONS, HALF_DTYPES, Problem, check, check_operand, empty_result
+from .._native.backends import SERVING, Kernel, Unavailable, fall_back
 from .codes import round_to_fp8
 from .packing import KINDS, packed_shapes
 from .weight import GROUP_SIZES, QuantizedWeight, dequantize, quantize

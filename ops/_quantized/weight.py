@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._problem import FLOAT_DTYPES, check_operand, check_tensor
+from .._matmul.spec import FLOAT_DTYPES, check_operand, check_tensor
 from .codes import decode_fp8, decode_integers, encode_fp8, encode_integers
 from .packing import BITS, KINDS, group_count, pack_fp8, pack_integers, packed_shapes, unpack_fp8, unpack_integers
 

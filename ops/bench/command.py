@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from .._atomic import save_json
+from .._core.atomic import save_json
 from . import precompile, report, selection
 from .contenders import OURS, PEERS
 from .families import family

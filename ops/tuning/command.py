@@ -12,8 +12,8 @@ import torch
 from rich.text import Text
 
 from .. import planner
-from .._atomic import save_json
-from .._backends import Unavailable
+from .._core.atomic import save_json
+from .._native.backends import Unavailable
 from ..bench import report, selection
 from ..bench.case import ELEMENTWISE, Case
 from ..bench.contenders import bind, make_inputs, settings

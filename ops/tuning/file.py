@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import planner
-from .._atomic import save_json
+from .._core.atomic import save_json
 
 FORMAT, VERSION = "fusedops-tuning", 1
 M_FIELD = 3  # of a signature

@@ -2,9 +2,9 @@ import pytest
 from ascend_emulation import EmulatedBackend, Emulator
 from host_backend import serving_cpu
 
-from ops import _epilogue_backward
-from ops._ascend import binding
-from ops._backends import SERVING
+from ops._matmul import epilogue_backward as _epilogue_backward
+from ops._native.ascend import binding
+from ops._native.backends import SERVING
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from ascend_emulation import Emulator
 from build_support import MissingToolchain, ascend
 from build_support.job import ROOT, Job, host_compiler
 from build_support.user_torch import Torch
-from ops._ascend import binding
-from ops._backends import BACKENDS, AscendBackend, Unavailable
+from ops._native.ascend import binding
+from ops._native.backends import BACKENDS, AscendBackend, Unavailable
 
 UNPACKED = Path(os.environ.get("FUSEDOPS_UNPACKED_TORCH_NPU", "unset")).absolute()
 TORCH_LIBRARIES = Path(torch.__file__).parent / "lib"

@@ -17,8 +17,8 @@ from test_elementwise import (  # noqa: F401
 )
 
 import ops
-from ops._ascend.arguments import ElementwiseArguments
-from ops._ascend.vector import CHUNK
+from ops._native.ascend.arguments import ElementwiseArguments
+from ops._native.ascend.vector import CHUNK
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from matmul_cases import DTYPES, Case, assert_accurate
 
 import ops
 from ops import tiling
-from ops._ascend import product
-from ops._ascend.arguments import MatmulArguments
-from ops._cases import LAYOUTS
-from ops._fused_matmul import fused_matmul
-from ops._problem import ACTIVATIONS, Problem
+from ops._matmul.cases import LAYOUTS
+from ops._matmul.operator import fused_matmul
+from ops._matmul.spec import ACTIVATIONS, Problem
+from ops._native.ascend import product
+from ops._native.ascend.arguments import MatmulArguments
 from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
 
 HALF = torch.float16

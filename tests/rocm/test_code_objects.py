@@ -109,7 +109,7 @@ def test_library_loads_and_reports_no_device():
     # In a process of its own, as it registers the same ops as the CUDA library.
     script = f"""
 import ctypes, pathlib, pytest, torch
-from ops._backends import BACKENDS, Unavailable
+from ops._native.backends import BACKENDS, Unavailable
 backend = BACKENDS["rocm"]
 backend.path = pathlib.Path({LIBRARY!r}).resolve()
 assert backend.device_count() == 0

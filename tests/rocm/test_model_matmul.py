@@ -10,9 +10,9 @@ from wavefront_model import FOLDER, WRONG_LAYOUT, backends, running_on
 
 import ops
 from build_support.rocm import ARCHITECTURES
-from ops._accuracy import reference, relative_rms_error
-from ops._backends import Kernel
-from ops._fused_matmul import fused_matmul, with_preactivation
+from ops._matmul.accuracy import reference, relative_rms_error
+from ops._matmul.operator import fused_matmul, with_preactivation
+from ops._native.backends import Kernel
 
 each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from matmul_cases import DTYPES, Case, assert_accurate
 
-from ops._fused_matmul import fused_matmul
+from ops._matmul.operator import fused_matmul
 
 pytestmark = pytest.mark.rocm
 

@@ -1,6 +1,6 @@
 // What the host passes to each kernel, by value, so that a launch copies nothing and a captured graph keeps it.
-// ops/_ascend/arguments.py mirrors these layouts. CANN pastes the structs' text into its generated launcher, so they
-// stay in the global namespace and use only built-in types and literal array sizes.
+// ops/_native/ascend/arguments.py mirrors these layouts. CANN pastes the structs' text into its generated launcher, so
+// they stay in the global namespace and use only built-in types and literal array sizes.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,1 @@
+"""tanh, sigmoid and add."""

@@ -1,0 +1,1 @@
+"""The dense, gated and grouped products."""

@@ -1,0 +1,1 @@
+"""Whole models and programs on our kernels."""

@@ -1,0 +1,1 @@
+"""Loads the backends, and decides which serves a device."""

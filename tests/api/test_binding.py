@@ -1,0 +1,166 @@
+"""What the binding hands to a backend, and how Python routes calls to one."""
+
+import gc
+import warnings
+
+import pytest
+import torch
+from host_backend import host_backend, serving_cpu
+from matmul_cases import Case, assert_accurate
+from torch.profiler import profile
+
+import ops
+from ops._matmul import operator as _fused_matmul
+from ops._matmul.operator import fused_matmul
+from ops._matmul.spec import Problem
+from ops._native import backends as _backends
+from ops._native.backends import Backend
+
+
+@pytest.mark.parametrize(
+    ("view", "b_batch", "batch", "m"),
+    [
+        (lambda x: x, (), 1, 24),
+        (lambda x: x[..., 1:], (), 1, 24),
+        (lambda x: x[0, 0, 0], (), 1, 1),
+        (lambda x: x[:, :, -1], (), 1, 6),
+        (lambda x: x[:, :2], (), 2, 8),
+        (lambda x: x[:, :, :2], (), 2, 6),
+        (lambda x: x.mT, (), 6, 5),
+        (lambda x: x, (2, 3), 6, 4),
+        (lambda x: x, (2, 1), 2, 12),
+        (lambda x: x[0, 0], (7,), 7, 4),
+        (lambda x: x[:, :, :1], (2, 3), 6, 1),
+    ],
+)
+def test_leading_axes_fold_without_a_copy(host, view, b_batch, batch, m):
+    a = view(torch.randn(2, 3, 4, 5))
+    b = torch.randn(*b_batch, 9, a.shape[-1]).mT
+    torch.testing.assert_close(ops.matmul(a, b), a @ b)
+    assert (host.batch, host.m, host.a_data, host.b_data) == (batch, m, a.data_ptr(), b.data_ptr())
+
+
+def test_only_the_operand_that_cannot_fold_is_copied(host):
+    a, b = torch.randn(3, 2, 4, 5).transpose(0, 1), torch.randn(2, 3, 5, 6)
+    torch.testing.assert_close(ops.matmul(a, b), a @ b)
+    assert (host.batch, host.a_data == a.data_ptr(), host.b_data == b.data_ptr()) == (6, False, True)
+
+
+def ops_called(function):
+    with profile() as trace:
+        function()
+    return [event.name for event in trace.events()]
+
+
+def test_a_training_step_is_two_native_calls(host):
+    operands = [x.requires_grad_() for x in Case(5, 40, 7, a_batch=(2,)).build()[:4]]
+    grad = torch.ones(2, 5, 40)
+    ops.matmul_prelu(*operands)
+    called = ops_called(lambda: torch.autograd.grad(ops.matmul_prelu(*operands), operands, grad))
+    expected = ["fusedops_host::matmul", "fusedops_host::matmul_backward"]
+    assert [name for name in called if "::" in name and not name.startswith(("aten::empty", "autograd"))] == expected
+
+
+def test_channels_first_training_copies_nothing(host):
+    problem = Case(50, 6, 4, a_layout="col", a_batch=(3,), transposed_out=True).build()
+    operands = [x.requires_grad_() for x in problem[:4]]
+    grad = torch.ones(3, 6, 50).mT
+    assert "aten::copy_" not in ops_called(lambda: torch.autograd.grad(fused_matmul(*problem), operands, grad))
+
+
+@pytest.mark.parametrize(("wanted", "products"), [((0, 1), 2), ((0,), 1), ((1, 2), 1), ((2, 3), 0)])
+def test_only_wanted_products_are_computed(host, wanted, products):
+    out = ops.matmul_prelu(*(x.requires_grad_(i in wanted) for i, x in enumerate(Case(5, 6, 7).build()[:4])))
+    before = host.products
+    out.sum().backward()
+    assert host.products - before == products
+
+
+def test_no_tensor_outlives_a_call(host):
+    operands = Case(5, 6, 7).build()[:4]
+    counts = [x._use_count() for x in operands]
+    for _ in range(2):
+        out = ops.matmul_prelu(*operands)
+        with pytest.raises(ValueError):
+            ops.matmul_prelu(operands[1], *operands[1:])
+    gc.collect()
+    assert [x._use_count() for x in (*operands, out)] == [*counts, 1]
+
+
+def test_scratch_and_running_out_of_it(host):
+    problem = Case(5, 6, 7).build()
+    try:
+        host.scratch_bytes = 1000
+        assert_accurate(ops.matmul_prelu(*problem[:4]), problem)
+        host.scratch_bytes = 1 << 60
+        with pytest.raises(torch.OutOfMemoryError, match=f"matmul_prelu: cpu is out of memory.* {1 << 60} bytes"):
+            ops.matmul_prelu(*problem[:4])
+    finally:
+        host.scratch_bytes = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        ops.matmul(torch.ones(1, 1).expand(1 << 29, 1), torch.ones(1, 1).expand(1, 1 << 29))
+
+
+@pytest.fixture(params=["missing", "damaged"])
+def broken_backend(request, tmp_path, monkeypatch):
+    backend = Backend("cuda", "cpu", checks_itself=False)
+    backend.build_record = {"problem": "nvcc was not found", "torch": "2.10.0"}
+    backend.path = None
+    if request.param == "damaged":
+        backend.path = tmp_path / "libfusedops_cuda.so"
+        backend.path.write_text("not a library")
+    monkeypatch.setattr(_backends, "_warned", set())
+    monkeypatch.delenv("FUSEDOPS_REQUIRE_NATIVE", raising=False)
+    with serving_cpu(backend):
+        yield "nvcc was not found" if request.param == "missing" else "built against torch 2.10.0, does not load"
+
+
+def test_a_broken_backend_warns_once_with_cause_and_cure(broken_backend):
+    problem = Case(5, 6, 7).build()
+    with pytest.warns(RuntimeWarning, match=f"matmul_prelu.*{broken_backend}.*pip install"):
+        assert_accurate(ops.matmul_prelu(*problem[:4]), problem)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ops.matmul_prelu(*problem[:4])
+
+
+def test_requiring_native_makes_that_an_error_except_for_float64(broken_backend, monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_REQUIRE_NATIVE", "1")
+    with pytest.raises(RuntimeError, match=f"FUSEDOPS_REQUIRE_NATIVE.*{broken_backend}"):
+        ops.matmul(torch.eye(2), torch.eye(2))
+    assert ops.matmul(torch.eye(2).double(), torch.eye(2).double()).trace() == 2
+
+
+@pytest.fixture
+def untried(host, monkeypatch):
+    """The host backend as one that has to prove itself."""
+    monkeypatch.setattr(host_backend(), "checks_itself", True)
+    return host
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_first_use_checks_itself_once_and_quietly(untried, context):
+    a, random_state, before = torch.eye(2), torch.get_rng_state(), untried.products
+    with context():
+        ops.matmul(a, a)
+    first = untried.products - before
+    assert ops.matmul(a, a).trace() == 2
+    assert first > 1 and untried.products - before == first + 1
+    assert torch.equal(random_state, torch.get_rng_state())
+
+
+def test_the_check_waits_for_the_end_of_graph_capture(untried, monkeypatch):
+    problem, before = Problem(torch.eye(2), torch.eye(2)), untried.products
+    with monkeypatch.context() as capture:
+        capture.setattr(Backend, "is_capturing", lambda _: True)
+        fused_matmul(*problem)
+    assert untried.products == before + 1
+    fused_matmul(*problem)
+    assert untried.products > before + 2
+
+
+def test_a_wrong_kernel_is_caught_every_time(untried, monkeypatch):
+    monkeypatch.setitem(_fused_matmul.ACTIVATIONS, "prelu", _fused_matmul.ACTIVATIONS["relu"])
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"failed its first-use check.*elements are wrong"):
+            ops.matmul(torch.eye(2), torch.eye(2))
