@@ -145,7 +145,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void activation_backward
   const int64_t first = walk_chunk * plan.walk_lanes + walk_lane;
   const bool active = own_slot < plan.slots.value && lane < plan.lanes.value && slot < plan.all_slots;
 
-  follow_previous_kernel();
+  wait_and_launch_dependents();
   float sums[2 * kWidth] = {};
   if (active && fixed < plan.all_fixed) walk<T, kWidth>(arguments, slot, fixed, first, sums);
 
@@ -183,8 +183,8 @@ struct FinishArguments {
 };
 
 __global__ __launch_bounds__(kFinishThreads) void finish_sums_kernel(const FinishArguments arguments) {
-  admit_next_kernel();
-  await_previous_kernel();
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
   __shared__ float exchange[1][kFinishThreads];
   const bool is_first = block_index() < arguments.first.blocks;
   const Partials partials = is_first ? arguments.first : arguments.second;

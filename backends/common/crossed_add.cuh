@@ -48,7 +48,7 @@ struct CrossedShare {
 
 template <typename Out, typename Straight, typename Crossed>
 __global__ __launch_bounds__(kCrossedThreads) void crossed_add_kernel(const CrossedArguments arguments) {
-  follow_previous_kernel();
+  wait_and_launch_dependents();
   constexpr int kStep = CrossedShare<Out>::kStep, kCount = CrossedShare<Out>::kCount;
   __shared__ float tile[kCrossedTile][kCrossedTile + 1];  // the odd pitch spreads a column over all banks
 

@@ -156,7 +156,7 @@ constexpr int kWidthFor = kReading == Reading::kStrided ? 1 : kPackWidth<Out>;
 
 template <typename Out, typename X, typename Y, Reading kReading>
 __global__ __launch_bounds__(kThreads) void elementwise_kernel(const KernelArguments<kReading> arguments) {
-  follow_previous_kernel();
+  wait_and_launch_dependents();
   constexpr int kWidth = kWidthFor<Out, kReading>, kPacks = kDepth<kReading>;
   const int64_t start = (block_index() * kPacks * kThreads + threadIdx.x) * kWidth;
   compute_packs<Out, X, Y, kWidth, kReading == Reading::kRagged, kPacks>(arguments, start);

@@ -13,7 +13,7 @@ constexpr int64_t kMaxBlocksPerAxis = 1 << 21;
 // This block's place in the range. A folded range is rounded up, so the kernel must check it.
 __device__ __forceinline__ int64_t block_index() { return int64_t{blockIdx.y} * gridDim.x + blockIdx.x; }
 
-// On CUDA the kernel must call await_previous_kernel() before it touches global memory.
+// On CUDA the kernel must call griddepcontrol_wait() before it touches global memory.
 template <typename Arguments>
 Status launch_blocks(void (*kernel)(Arguments), int64_t blocks, int threads, const Arguments& arguments,
                      const Context& context) {

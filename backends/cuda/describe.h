@@ -23,11 +23,11 @@ inline Layout layout_of(const Matrix& matrix, int64_t count, int64_t rows, int64
   return dense_cols ? Layout::kColUnaligned : Layout::kStrided;
 }
 
-// `matrix` is [batch, extent, depth].
-inline Operand operand_of(Matrix matrix, int64_t batch, int64_t extent, int64_t depth, void* up = nullptr) {
+// `matrix` is [batch, extent, K].
+inline Operand operand_of(Matrix matrix, int64_t batch, int64_t extent, int64_t k, void* up = nullptr) {
   const int64_t count = matrix.batch_stride ? batch : 1;
-  const Layout layout = layout_of(matrix, count, extent, depth, up);
-  const int64_t lengths = is_col_dense(layout) ? matrix.col_stride | extent : matrix.row_stride | depth;
+  const Layout layout = layout_of(matrix, count, extent, k, up);
+  const int64_t lengths = is_col_dense(layout) ? matrix.col_stride | extent : matrix.row_stride | k;
   const uintptr_t bytes =
       (lengths | matrix.batch_stride) * size_of(matrix.dtype) | reinterpret_cast<uintptr_t>(matrix.data);
   return {matrix, count, extent, layout, layout != Layout::kStrided && bytes % 4 == 0, up};
@@ -37,7 +37,7 @@ inline Operand operand_of(Matrix matrix, int64_t batch, int64_t extent, int64_t 
 inline Job job_of(const MatmulProblem& problem) {
   Job job{};
   job.batch = problem.batch;
-  job.depth = problem.k;
+  job.k = problem.k;
   job.tf32 = problem.allow_tf32 && problem.a.dtype == DType::kFloat32;
   Epilogue& epilogue = job.epilogue = problem.epilogue;
   // No activation is PReLU with slope 1, which has the fast epilogue.
@@ -46,17 +46,17 @@ inline Job job_of(const MatmulProblem& problem) {
   job.out_layout = layout_of(epilogue.out, problem.batch, problem.m, problem.n, epilogue.preactivation);
   // A single column is best stored as what the caller thinks it is: rows of one element.
   if (problem.n == 1 && is_col_dense(job.out_layout)) job.out_layout = Layout::kRowUnaligned;
-  job.terms_along_rows = lie_along_rows(has_terms(epilogue), false, job.out_layout);
+  job.vectors_along_rows = lie_along_rows(has_vectors(epilogue), false, job.out_layout);
   return job;
 }
 
 // Makes the job compute the transposed product.
 inline void swap_sides(Job& job) {
-  std::swap(job.left, job.right);
+  std::swap(job.a, job.b);
   job.epilogue.out = transposed(job.epilogue.out);
   job.epilogue.c = transposed(job.epilogue.c);
   job.out_layout = transposed(job.out_layout);
-  job.terms_along_rows = lie_along_rows(has_terms(job.epilogue), true, job.out_layout);
+  job.vectors_along_rows = lie_along_rows(has_vectors(job.epilogue), true, job.out_layout);
 }
 
 }  // namespace fusedops

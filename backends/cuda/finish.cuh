@@ -9,7 +9,7 @@ namespace fusedops {
 
 // Bias and slope for several columns. Loading does not wait for memory; only decoding does.
 template <int kCount>
-class TermBits {
+class VectorBits {
  public:
   template <typename Index>
   __device__ __forceinline__ void load(const Epilogue& epilogue, int64_t batch, Index column) {
@@ -17,10 +17,10 @@ class TermBits {
     load(slope_, epilogue.alpha, batch, column);
   }
 
-  __device__ __forceinline__ void decode(const Epilogue& epilogue, ColumnTerms (&terms)[kCount]) const {
+  __device__ __forceinline__ void decode(const Epilogue& epilogue, BiasAlpha (&vectors)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      terms[i] = {decode(bias_[i], epilogue.bias, kNoBias), decode(slope_[i], epilogue.alpha, epilogue.slope)};
+      vectors[i] = {decode(bias_[i], epilogue.bias, kNoBias), decode(slope_[i], epilogue.alpha, epilogue.slope)};
     }
   }
 
@@ -44,7 +44,7 @@ class TermBits {
   uint32_t bias_[kCount] = {}, slope_[kCount] = {};
 };
 
-__device__ __forceinline__ void prefetch_terms(const Epilogue& epilogue, int64_t batch, int64_t column) {
+__device__ __forceinline__ void prefetch_vectors(const Epilogue& epilogue, int64_t batch, int64_t column) {
   for (const Vector* vector : {&epilogue.bias, &epilogue.alpha}) {
     const int64_t offset = (batch * vector->batch_stride + column * vector->stride) * size_of(vector->dtype);
     if (vector->data) prefetch_l2(static_cast<const char*>(vector->data) + offset);
@@ -111,18 +111,19 @@ __device__ constexpr bool has_half_form(Activation activation) {
   return activation != Activation::kNone && activation != Activation::kPRelu && activation != Activation::kRelu;
 }
 
-// Turns the sums `v` of a patch into outputs. The kernel supplies
-//   for_each_term(body), which calls body(i, terms of value i);  fetch_up(v), which gives a gated job's up product;
-//   and store(v, part).
-template <bool kMayGate, typename Patch, typename ForEachTerm, typename FetchUp, typename Store>
+// Turns the accumulators `v` of a patch into outputs. The kernel supplies
+//   for_each_bias_alpha(body), which calls body(i, epilogue vectors of value i);  fetch_up(v), which gives a gated
+//   job's up product; and store(v, part).
+template <bool kMayGate, typename Patch, typename ForEachBiasAlpha, typename FetchUp, typename Store>
 __device__ __forceinline__ void finish_values(const Job& job, const Patch& patch, float (&v)[Patch::kCount],
-                                              bool padding, ForEachTerm for_each_term, FetchUp fetch_up, Store store) {
+                                              bool padding, ForEachBiasAlpha for_each_bias_alpha, FetchUp fetch_up,
+                                              Store store) {
   const Epilogue& epilogue = job.epilogue;
   const auto update = [&](auto function) {
 #pragma unroll
     for (int i = 0; i < Patch::kCount; ++i) v[i] = function(v[i]);
   };
-  for_each_term([&](int i, ColumnTerms terms) { v[i] = scale_and_bias(epilogue, v[i], terms); });
+  for_each_bias_alpha([&](int i, BiasAlpha bias_alpha) { v[i] = scale_and_bias(epilogue, v[i], bias_alpha); });
   if (epilogue.c.data) {
     with_element_type(epilogue.c.dtype, [&](auto type) {
       using T = const decltype(type);
@@ -131,7 +132,7 @@ __device__ __forceinline__ void finish_values(const Job& job, const Patch& patch
       });
     });
   }
-  const bool gated = kMayGate && job.right.up;
+  const bool gated = kMayGate && job.b.up;
   // A loop, so that the code of the stores stands once.
 #pragma unroll 1
   for (int part = !epilogue.preactivation ? kResult : gated ? kUpProduct : kPreactivation; part >= 0; --part) {
@@ -139,7 +140,8 @@ __device__ __forceinline__ void finish_values(const Job& job, const Patch& patch
       with_activation(epilogue.activation, [&](auto tag) {
         constexpr Activation kActivation = decltype(tag)::value;
         if constexpr (kActivation == Activation::kPRelu) {
-          for_each_term([&](int i, ColumnTerms terms) { v[i] = activate<kActivation>(v[i], terms.slope); });
+          for_each_bias_alpha(
+              [&](int i, BiasAlpha bias_alpha) { v[i] = activate<kActivation>(v[i], bias_alpha.slope); });
         } else if (has_half_form(kActivation) && epilogue.out.dtype != DType::kFloat32) {
           update([](float z) { return activate<kActivation, __half>(z, 0.0f); });
         } else {
@@ -164,28 +166,28 @@ __device__ __forceinline__ void finish_values(const Job& job, const Patch& patch
 // kRows rows of four neighbouring columns, which a thread finishes by itself.
 template <int kRows>
 struct Quads : Patch<1, 0, kRows, 1, 4> {
-  TermBits<4> term_bits;  // of its columns, or of its rows
+  VectorBits<4> vector_bits;  // of its columns, or of its rows
 
-  __device__ void load_terms(const Job& job, int64_t terms_batch) {
-    const int64_t first = job.terms_along_rows ? this->row : this->col;
-    const int64_t last = (job.terms_along_rows ? job.left.extent : job.right.extent) - 1;
-    term_bits.load(job.epilogue, terms_batch, [&](int i) { return min(first + i, last); });
+  __device__ void load_vectors(const Job& job, int64_t vectors_batch) {
+    const int64_t first = job.vectors_along_rows ? this->row : this->col;
+    const int64_t last = (job.vectors_along_rows ? job.a.extent : job.b.extent) - 1;
+    vector_bits.load(job.epilogue, vectors_batch, [&](int i) { return min(first + i, last); });
   }
 
   template <bool kMayGate, typename FetchUp>
   __device__ __forceinline__ void finish(const Job& job, float (&v)[4 * kRows], bool padding, FetchUp fetch_up) const {
-    ColumnTerms terms[4];
-    term_bits.decode(job.epilogue, terms);
-    const auto for_each_term = [&](auto body) {
-      if (job.terms_along_rows) {
+    BiasAlpha vectors[4];
+    vector_bits.decode(job.epilogue, vectors);
+    const auto for_each_bias_alpha = [&](auto body) {
+      if (job.vectors_along_rows) {
 #pragma unroll
-        for (int i = 0; i < 4 * kRows; ++i) body(i, terms[i / 4]);
+        for (int i = 0; i < 4 * kRows; ++i) body(i, vectors[i / 4]);
       } else {
 #pragma unroll
-        for (int i = 0; i < 4 * kRows; ++i) body(i, terms[i % 4]);
+        for (int i = 0; i < 4 * kRows; ++i) body(i, vectors[i % 4]);
       }
     };
-    finish_values<kMayGate>(job, *this, v, padding, for_each_term, fetch_up,
+    finish_values<kMayGate>(job, *this, v, padding, for_each_bias_alpha, fetch_up,
                             [&](const auto& values, int part) { this->store(job, values, part); });
   }
 };

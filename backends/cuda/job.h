@@ -1,4 +1,4 @@
-// A product as the kernels see it: out[rows, cols] = left[rows, depth] @ right[cols, depth]^T.
+// A product as the kernels see it: out[rows, cols] = A[rows, K] @ B[cols, K]^T.
 #pragma once
 
 #include "../common/abi.h"
@@ -30,34 +30,34 @@ constexpr int64_t repacked_pitch(int64_t row_bytes) {
   return (row_bytes + unit - 1) / unit * unit;
 }
 
-// An input [count, extent, depth]. Layout::kRow means that it is dense along the depth.
+// An input [count, extent, K]. Layout::kRow means that it is dense along K.
 struct Operand : Matrix {
   int64_t count;  // distinct matrices: 1 when the batch shares one
   int64_t extent;
   Layout layout;
   bool in_words;  // every run along its dense axis starts and ends on four bytes
-  void* up;       // right operand of a gated product: a second matrix with the same strides
+  void* up;       // B operand of a gated product: a second matrix with the same strides
 };
 
-inline bool has_terms(const Epilogue& epilogue) { return epilogue.bias.data || epilogue.alpha.data; }
+inline bool has_vectors(const Epilogue& epilogue) { return epilogue.bias.data || epilogue.alpha.data; }
 
 // Bias and alpha index the tile's rows in a swapped product. Absent ones run along the dense axis, which is quickest.
-constexpr bool lie_along_rows(bool has_terms, bool swapped, Layout out) {
-  return has_terms ? swapped : is_col_dense(out);
+constexpr bool lie_along_rows(bool has_vectors, bool swapped, Layout out) {
+  return has_vectors ? swapped : is_col_dense(out);
 }
 
 struct Job {
-  int64_t batch, depth;
-  Operand left, right;
+  int64_t batch, k;
+  Operand a, b;
   const int32_t* offsets;  // grouped products: see MatmulExtension
   int32_t groups;
-  bool groups_along_depth;  // as in fusedops_grouped_outer; each group is then a matrix of the batch
+  bool groups_along_k;  // as in fusedops_grouped_outer; each group is then a matrix of the batch
   Epilogue epilogue;
   void* up_product;  // see MatmulExtension
   Layout out_layout;
-  bool terms_along_rows;  // see lie_along_rows
+  bool vectors_along_rows;  // see lie_along_rows
   bool tf32;
-  bool follows_repack;  // the last launch was a repack of the left operand that gates the next
+  bool follows_repack;  // the last launch was a repack of A that gates the next
 };
 
 // What a job stores. All are laid out as the result is.

@@ -19,15 +19,15 @@ __global__ void __launch_bounds__(kThreads) join_slices_kernel(const __grid_cons
   const Job& job = params.job;
   const uint32_t index = (blockIdx.x * kThreads + threadIdx.x) / kLanesPerQuad, lane = threadIdx.x % kLanesPerQuad;
   const uint32_t clamped = min(index, params.quads - 1), line = clamped / params.quads_per_row;
-  const uint32_t rows = job.left.extent;
+  const uint32_t rows = job.a.extent;
   const uint32_t col = clamped % params.quads_per_row * 4;
-  Quads<1> quad{{line / rows, line % rows, col, 1, int(job.right.extent - col)}};
-  if (index < params.quads_per_row || (job.terms_along_rows && col == 0)) {
-    prefetch_terms(job.epilogue, quad.batch, job.terms_along_rows ? quad.row : col);
+  Quads<1> quad{{line / rows, line % rows, col, 1, int(job.b.extent - col)}};
+  if (index < params.quads_per_row || (job.vectors_along_rows && col == 0)) {
+    prefetch_vectors(job.epilogue, quad.batch, job.vectors_along_rows ? quad.row : col);
   }
-  admit_next_kernel();
-  await_previous_kernel();
-  quad.load_terms(job, quad.batch);
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  quad.load_vectors(job, quad.batch);
   const float* first = static_cast<const float*>(params.partial.data) +
                        offset_of(params.partial, quad.batch * params.slices, quad.row, col);
   float v[4] = {};
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) join_slices_kernel(const __grid_cons
 
 Status join_slices(const Launch& launch, const Job& job, const Matrix& partial, int slices) {
   // The planner slices only outputs of a few tiles, so these counts are small.
-  const uint32_t quads_per_row = ceil_div(job.right.extent, 4), quads = job.batch * job.left.extent * quads_per_row;
+  const uint32_t quads_per_row = ceil_div(job.b.extent, 4), quads = job.batch * job.a.extent * quads_per_row;
   return launch_kernel<join_slices_kernel>(launch, {ceil_div(quads * kLanesPerQuad, kThreads), kThreads},
                                            Params{job, partial, slices, quads_per_row, quads});
 }

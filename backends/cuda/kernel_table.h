@@ -27,10 +27,10 @@ struct KernelSpec {
   const char* name;  // no name is a prefix of another
   Family family;
   int rows, cols;  // of a tile
-  int depth;       // bytes of K that one pipeline stage holds
+  int k_bytes;     // bytes of K that one pipeline stage holds
   int stages;      // 0: operands go from global memory straight to registers
-  int teams;       // Hopper: warpgroups that multiply. Portable: groups of warps that share out a stage's K
-  bool pingpong;   // Hopper: the teams take tiles in turn, so that one's epilogue hides behind the other's products
+  int consumers;   // Hopper: warpgroups that multiply. Portable: groups of warps that share out a stage's K
+  bool pingpong;   // Hopper: the consumers take tiles in turn, so that one's epilogue hides behind the other's products
   int buffers;     // Hopper: staging buffers of each warp, for stores in flight
   Costs costs;
 };
@@ -60,7 +60,7 @@ inline constexpr KernelSpec kKernels[] = {
     {"portable_float_small_64x64", Family::kPortableFloat, 64, 64, 64, 0, 1, false, 0, {0.895, 0.148, 0.74, 0.852}},
     {"portable_float_small_32x32", Family::kPortableFloat, 32, 32, 512, 0, 4, false, 0, {1.01, 0.735, 0.335, 0.534}},
     {"portable_float_small_16x16", Family::kPortableFloat, 16, 16, 1024, 0, 8, false, 0, {0.166, 0.28, 0.0658, 0.357}},
-    // For packed weights; `depth` counts the bytes of a before any quantising.
+    // For packed weights; `k_bytes` counts the bytes of a before any quantising.
     {"hopper_quantized_integer_128x256", Family::kHopperInteger, 128, 256, 128, 5, 2, false, 0, {1.42, 0.344, 1.07, 0.796}},
     {"hopper_quantized_integer_128x128", Family::kHopperInteger, 128, 128, 256, 5, 2, false, 0, {1.61, 0.392, 0.265, 0.451}},
     {"hopper_quantized_integer_128x64", Family::kHopperInteger, 128, 64, 512, 4, 2, false, 0, {1.93, 0.484, 0.176, 0.279}},
@@ -89,14 +89,14 @@ constexpr int kMaxStreamParts = 4;
 constexpr bool can_gate(int tile_cols) { return tile_cols % 128 == 0; }
 
 // How many thread blocks share a multiprocessor. Two let a kernel start while the one before it drains.
-constexpr int residents(const KernelSpec& spec) {
-  if (is_hopper(spec)) return spec.teams == 1 ? 2 : 1;
+constexpr int blocks_per_sm(const KernelSpec& spec) {
+  if (is_hopper(spec)) return spec.consumers == 1 ? 2 : 1;
   return spec.family == Family::kPortableFloat && spec.rows > 64 ? 1 : 2;
 }
 
-// Whether the kernel has two spare warps that can read an unaligned left operand (hopper/copier.cuh).
+// Whether the kernel has two spare warps that can read an unaligned A operand (hopper/copier.cuh).
 constexpr bool has_copiers(const KernelSpec& spec) {
-  return is_hopper(spec) && !is_quantized(spec) && spec.teams == 2 && !spec.pingpong;
+  return is_hopper(spec) && !is_quantized(spec) && spec.consumers == 2 && !spec.pingpong;
 }
 
 struct Card {
@@ -108,17 +108,16 @@ struct Card {
 struct Plan {
   int kernel;     // index into kKernels
   int swap;       // 1: compute the transposed product, so that b lies along the tile's rows
-  int multicast;  // 2: a cluster of two tiles, one above the other, shares its loads of the right operand
+  int multicast;  // 2: a cluster of two tiles, one above the other, shares its loads of B
   int split;      // thread blocks of a cluster that share out a tile's K and join through shared memory
-  int slices;     // parts of K whose float32 sums go through scratch memory to a second kernel
+  int slices;     // parts of K whose float32 accumulators go through scratch memory to a second kernel
   int swizzle;    // height, in clusters, of the bands that the tiles are walked in
   int stream;     // 1: the K of the tiles that would leave the last wave part empty is shared out evenly (stream-K)
 };
 
-// Whether a thread block that keeps to one column of tiles can keep its `blocks` of the right operand in shared memory.
-constexpr bool right_may_stay(const KernelSpec& spec, const Plan& plan, int64_t blocks, bool one_right_matrix) {
-  return !is_quantized(spec) && blocks <= spec.stages && one_right_matrix && !plan.stream &&
-         plan.slices * plan.split == 1;
+// Whether a thread block that keeps to one column of tiles can keep its `blocks` of B in shared memory.
+constexpr bool b_may_stay(const KernelSpec& spec, const Plan& plan, int64_t blocks, bool one_b_matrix) {
+  return !is_quantized(spec) && blocks <= spec.stages && one_b_matrix && !plan.stream && plan.slices * plan.split == 1;
 }
 
 }  // namespace fusedops

@@ -77,7 +77,7 @@ struct Repack {
 
 // Copies up to two operands in one launch, and points them at the copies.
 // With `gates_next`, the next kernel starts only once all work before this one is done, and so may run beside it.
-Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int count, bool gates_next = false);
+Status repack(const Launch& launch, int64_t k, const Repack* wishes, int count, bool gates_next = false);
 
 // Sums the `slices` float32 matrices that `partial` holds for each batch, in order, and runs the job's epilogue.
 Status join_slices(const Launch& launch, const Job& job, const Matrix& partial, int slices);

@@ -26,14 +26,14 @@ Status launch_product(const Launch& launch, const Job& job, const Plan& plan) {
 }
 
 Status launch_in_slices(const Launch& launch, const Job& job, const Plan& plan) {
-  const int64_t pitch = ceil_div(job.right.extent, 4) * 4;
-  Matrix partial{nullptr, job.left.extent * pitch, pitch, 1, DType::kFloat32};
+  const int64_t pitch = ceil_div(job.b.extent, 4) * 4;
+  Matrix partial{nullptr, job.a.extent * pitch, pitch, 1, DType::kFloat32};
   FUSEDOPS_TRY(launch.scratch(job.batch * plan.slices * partial.batch_stride * 4, partial.data));
   Job bare = job;
   bare.epilogue = {Activation::kPRelu, /*scale=*/1.0f, /*beta=*/0.0f, /*slope=*/1.0f};
   bare.epilogue.out = partial;
   bare.out_layout = Layout::kRow;
-  bare.terms_along_rows = false;
+  bare.vectors_along_rows = false;
   FUSEDOPS_TRY(launch_product(launch, bare, plan));
   return join_slices(launch, job, partial, plan.slices);
 }
@@ -41,34 +41,34 @@ Status launch_in_slices(const Launch& launch, const Job& job, const Plan& plan) 
 Status make_readable(const Launch& launch, Job& job, const Mapping& mapping) {
   Repack wishes[2];
   int count = 0;
-  for (Operand* operand : {&job.left, &job.right}) {
-    const Layout wanted = mapping.layout_as_read(operand == &job.right);
+  for (Operand* operand : {&job.a, &job.b}) {
+    const Layout wanted = mapping.layout_as_read(operand == &job.b);
     if (wanted != operand->layout) wishes[count++] = {operand, wanted};
   }
   job.follows_repack = count && mapping.spec.family == Family::kHopperSplit;
-  return count ? repack(launch, job.depth, wishes, count, job.follows_repack) : nullptr;
+  return count ? repack(launch, job.k, wishes, count, job.follows_repack) : nullptr;
 }
 
 // Gathers a's rows, and gives the gate and up matrices the same strides if they lack them.
 Status describe_operands(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension,
                          Job& job) {
-  const int64_t right_batch = extension.offsets ? extension.groups : problem.batch;
+  const int64_t b_batch = extension.offsets ? extension.groups : problem.batch;
   const Matrix &b = problem.b, &b_up = extension.b_up;
-  job.left = operand_of(problem.a, problem.batch, problem.m, problem.k);
-  job.right = operand_of(transposed(b), right_batch, problem.n, problem.k, b_up.data);
+  job.a = operand_of(problem.a, problem.batch, problem.m, problem.k);
+  job.b = operand_of(transposed(b), b_batch, problem.n, problem.k, b_up.data);
   // A group may start at any row, which is out of line for wide loads if the columns are dense.
-  if (extension.row_index || (extension.offsets && is_col_dense(job.left.layout))) {
-    const Repack gather{&job.left, Layout::kRow, extension.row_index, extension.source_rows};
+  if (extension.row_index || (extension.offsets && is_col_dense(job.a.layout))) {
+    const Repack gather{&job.a, Layout::kRow, extension.row_index, extension.source_rows};
     FUSEDOPS_TRY(repack(launch, problem.k, &gather, 1));
   }
   if (b_up.data && (b_up.row_stride != b.row_stride || b_up.col_stride != b.col_stride ||
-                    (right_batch > 1 && b_up.batch_stride != b.batch_stride))) {
-    Operand up = operand_of(transposed(b_up), right_batch, problem.n, problem.k);
-    up.count = job.right.count = std::max(up.count, job.right.count);
-    job.right.up = nullptr;
-    const Repack both[] = {{&job.right, Layout::kRow}, {&up, Layout::kRow}};
+                    (b_batch > 1 && b_up.batch_stride != b.batch_stride))) {
+    Operand up = operand_of(transposed(b_up), b_batch, problem.n, problem.k);
+    up.count = job.b.count = std::max(up.count, job.b.count);
+    job.b.up = nullptr;
+    const Repack both[] = {{&job.b, Layout::kRow}, {&up, Layout::kRow}};
     FUSEDOPS_TRY(repack(launch, problem.k, both, 2));
-    job.right.up = up.data;
+    job.b.up = up.data;
   }
   return nullptr;
 }
@@ -104,8 +104,8 @@ Status fusedops_matmul_extended(const MatmulProblem* problem, const MatmulExtens
   FUSEDOPS_TRY(prepare_launch(*context, launch));
   MatmulProblem part = *problem;
   MatmulExtension part_extension = *extension;
-  for (int64_t left = problem->batch; left > 0; left -= kMaxBatch) {
-    part.batch = std::min(left, kMaxBatch);
+  for (int64_t remaining = problem->batch; remaining > 0; remaining -= kMaxBatch) {
+    part.batch = std::min(remaining, kMaxBatch);
     FUSEDOPS_TRY(run(launch, part, part_extension));
     Epilogue& e = part.epilogue;
     for (Matrix* matrix : {&part.a, &part.b, &part_extension.b_up, &e.c, &e.out}) {

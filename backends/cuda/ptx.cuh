@@ -15,7 +15,7 @@ __device__ __forceinline__ void prefetch_l2(const void* pointer) {
 
 // Copies `valid_bytes` and fills the rest of kBytes with zeros.
 template <int kBytes>
-__device__ __forceinline__ void copy_async(void* shared, const void* global, int valid_bytes) {
+__device__ __forceinline__ void cp_async(void* shared, const void* global, int valid_bytes) {
   const uint32_t target = shared_address(shared);
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(valid_bytes));
@@ -24,14 +24,14 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
   }
 }
 
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
-__device__ __forceinline__ void await_copies() {
+__device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-__device__ __forceinline__ void load_matrices(uint32_t (&r)[4], const void* row, bool transpose) {
+__device__ __forceinline__ void ldmatrix(uint32_t (&r)[4], const void* row, bool transpose) {
 #define FUSEDOPS_LDMATRIX(MODE)                                                           \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                           \

@@ -9,7 +9,7 @@ namespace fusedops {
 namespace {
 
 constexpr int kThreads = 256, kPerThread = 4;  // a thread copies the same 16 bytes of this many rows
-constexpr int kMaxCopies = 3;                  // left, right and up
+constexpr int kMaxCopies = 3;                  // A, B and up
 
 // Sources and targets are [count, outer, inner]; a target is dense along inner.
 struct Copy {
@@ -65,7 +65,7 @@ __device__ __forceinline__ void copy_vectors(const Copy& copy, bool gates_next) 
     sources[i] = column + row * copy.source.row_stride;
   }
   if (copy.row_index) {
-    await_previous_kernel();
+    griddepcontrol_wait();
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       const int64_t row = valid[i] > 0 ? copy.row_index[first_row + i * band] : 0;
@@ -78,9 +78,9 @@ __device__ __forceinline__ void copy_vectors(const Copy& copy, bool gates_next) 
       if (valid[i] > 0) prefetch_l2(sources[i]);
     }
   }
-  if (gates_next) await_previous_kernel();
-  admit_next_kernel();
-  await_previous_kernel();
+  if (gates_next) griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
 
   // A dense source comes in the two aligned vectors round each of ours, unless they would reach past its end.
   bool in_windows = step == 1;
@@ -147,7 +147,7 @@ Copy copy_of(const Matrix& source, int64_t count, int64_t outer, int64_t inner, 
 
 }  // namespace
 
-Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int count, bool gates_next) {
+Status repack(const Launch& launch, int64_t k, const Repack* wishes, int count, bool gates_next) {
   const int element = size_of(wishes->operand->dtype);
   Params params;
   params.count = 0, params.gates_next = gates_next;
@@ -155,7 +155,7 @@ Status repack(const Launch& launch, int64_t depth, const Repack* wishes, int cou
   for (const Repack* wish = wishes; wish < wishes + count; ++wish) {
     Operand& operand = *wish->operand;
     const bool by_rows = wish->layout == Layout::kRow;
-    const int64_t outer = by_rows ? operand.extent : depth, inner = by_rows ? depth : operand.extent;
+    const int64_t outer = by_rows ? operand.extent : k, inner = by_rows ? k : operand.extent;
     for (void** data : {&operand.data, &operand.up}) {
       if (!*data) continue;
       Matrix source = by_rows ? static_cast<Matrix>(operand) : transposed(operand);

@@ -37,7 +37,7 @@ __device__ __forceinline__ void stage_sums(float* slab, int row, int col, int la
 __device__ __forceinline__ void finish_one(const Destination& destination, float sum, int64_t batch, int64_t down,
                                            int64_t across) {
   const int64_t row = destination.transposed ? across : down, col = destination.transposed ? down : across;
-  finish_element(destination.epilogue, sum, load_column_terms(destination.epilogue, batch, col), batch, row, col);
+  finish_element(destination.epilogue, sum, load_bias_alpha(destination.epilogue, batch, col), batch, row, col);
 }
 
 __device__ __forceinline__ void store_run(void* data, DType dtype, int64_t offset, const float (&values)[kRun]) {
@@ -49,10 +49,10 @@ __device__ __forceinline__ void store_run(void* data, DType dtype, int64_t offse
 
 // Finishes a run that is whole and adjacent in the output. Unless transposed, `terms` are those of its columns.
 __device__ __forceinline__ void finish_run(const Destination& destination, Lanes<float, kRun> sums,
-                                           ColumnTerms (&terms)[kRun], int64_t batch, int64_t down, int64_t across) {
+                                           BiasAlpha (&terms)[kRun], int64_t batch, int64_t down, int64_t across) {
   const Epilogue& epilogue = destination.epilogue;
   const bool transposed = destination.transposed;
-  if (transposed) terms[0] = terms[1] = terms[2] = terms[3] = load_column_terms(epilogue, batch, down);
+  if (transposed) terms[0] = terms[1] = terms[2] = terms[3] = load_bias_alpha(epilogue, batch, down);
   const int64_t row = transposed ? across : down, col = transposed ? down : across;
 
   float values[kRun];
@@ -84,10 +84,10 @@ __device__ __forceinline__ void write_tile(const typename Block::Wave& wave, flo
   const Matrix& out = destination.epilogue.out;
   const bool whole =
       across + kRun <= destination.cols && (destination.transposed ? out.row_stride : out.col_stride) == 1;
-  ColumnTerms terms[kRun] = {};
+  BiasAlpha terms[kRun] = {};
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
-    if (whole && !destination.transposed) terms[i] = load_column_terms(destination.epilogue, batch, across + i);
+    if (whole && !destination.transposed) terms[i] = load_bias_alpha(destination.epilogue, batch, across + i);
   }
 
 #pragma unroll 1

@@ -11,7 +11,7 @@ constexpr int kThreads = 256;
 
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kThreads) gate_backward_kernel(GateBackwardProblem problem) {
-  follow_previous_kernel();
+  wait_and_launch_dependents();
   const int64_t index = (block_index() * kThreads + threadIdx.x) * kWidth;
   if (index >= problem.count) return;
   Pack<T, kWidth> grad, z, up;

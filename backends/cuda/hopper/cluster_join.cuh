@@ -1,7 +1,8 @@
 // Joins the parts of K that the thread blocks of a cluster have summed, through their shared memory.
 //
 // A warp's rows are cut into pieces, and the pieces of all warps are dealt out among the blocks. The warp that gets one
-// adds its parts up in a fixed order, into the front of its sums, so that any epilogue can finish it as a narrow tile.
+// adds its parts up in a fixed order, into the front of its accumulators, so that any epilogue can finish it as a
+// narrow tile.
 #pragma once
 
 #include "pipeline.cuh"
@@ -12,13 +13,13 @@ template <typename Mainloop, typename S = typename Mainloop::Shape>
 class ClusterJoin {
   static constexpr int kRunCols = std::min(S::kCols, 64), kRuns = S::kCols / kRunCols;  // a piece is whole runs
   static constexpr int kVectors = kRunCols / 8;                                         // of a lane in a run
-  static constexpr int kAtOnce = (S::kTeams > 2 ? 8 : 16) / kVectors;                   // as registers allow
+  static constexpr int kAtOnce = (S::kConsumers > 2 ? 8 : 16) / kVectors;               // as registers allow
   static_assert(S::kRows * S::kCols * 4 <= sizeof(Shared<Mainloop>::stages));
 
  public:
   // A gated tile's halves belong together.
   static int pieces_for(const Job& job, int split) {
-    int pieces = job.right.up ? 1 : std::min(kRuns, split);
+    int pieces = job.b.up ? 1 : std::min(kRuns, split);
     while (kRuns % pieces) --pieces;
     return pieces;
   }
@@ -40,17 +41,17 @@ class ClusterJoin {
   __device__ int cols() const { return runs_ * kRunCols; }
 
   // Every warp calls this. The stages are idle once all have.
-  __device__ __forceinline__ void share(const float (&sums)[S::kCols / 2]) const {
-    sync_threads(1, S::kTeams * 128);
+  __device__ __forceinline__ void share(const float (&acc)[S::kCols / 2]) const {
+    named_barrier_sync(1, S::kConsumers * 128);
 #pragma unroll
-    for (int i = 0; i < S::kCols / 2; i += 4) own_[i * 8] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-    sync_cluster();
+    for (int i = 0; i < S::kCols / 2; i += 4) own_[i * 8] = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
+    cluster_sync();
   }
 
-  __device__ __forceinline__ void gather(float (&sums)[S::kCols / 2]) const {
+  __device__ __forceinline__ void gather(float (&acc)[S::kCols / 2]) const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      float* total = sums + run * kVectors * 4;
+      float* total = acc + run * kVectors * 4;
 #pragma unroll
       for (int i = 0; i < kVectors * 4; ++i) total[i] = 0.0f;
       const uint32_t address = shared_address(own_ + (first_run_ + run) * kVectors * 32);
@@ -61,9 +62,9 @@ class ClusterJoin {
         for (int part = 0; part < kAtOnce; ++part) {
           if (first + part >= split_) break;
           const int rank = rank_ + first + part;  // each block starts with itself, so none is asked by all at once
-          const uint32_t remote = in_block(address, rank < split_ ? rank : rank - split_);
+          const uint32_t remote = mapa(address, rank < split_ ? rank : rank - split_);
 #pragma unroll
-          for (int i = 0; i < kVectors; ++i) parts[part][i] = load_from_cluster(remote + i * 512);
+          for (int i = 0; i < kVectors; ++i) parts[part][i] = ld_shared_cluster(remote + i * 512);
         }
 #pragma unroll
         for (int i = 0; i < kAtOnce * kVectors * 4; ++i) total[i % (kVectors * 4)] += (&parts[0][0].x)[i];

@@ -1,4 +1,4 @@
-// From a warp's sums to global memory. Warps work alone here: each has its own 16 rows and staging buffers.
+// From a warp's accumulators to global memory. Warps work alone here: each has its own 16 rows and staging buffers.
 #pragma once
 
 #include "../finish.cuh"
@@ -9,7 +9,7 @@ namespace fusedops::hopper {
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 class WarpEpilogue {
-  using Sums = typename S::Sums;
+  using Accumulators = typename S::Accumulators;
   static constexpr int kWidth = S::kCols < 32 ? S::kCols : 32;  // of a step of the general epilogue
   static constexpr int kCount = kWidth / 2, kStepsPerBlock = S::kCols / kWidth, kSteps = S::kBlocks * kStepsPerBlock;
 
@@ -17,15 +17,16 @@ class WarpEpilogue {
   __device__ WarpEpilogue(const Job& job, const Output& output, const Consumer<Mainloop>& consumer)
       : job_(job), output_(output), consumer_(consumer) {}
 
-  // `own` is this warp's part of the tile, or the piece of that which lies at the front of `sums`.
-  __device__ __forceinline__ void run(const Sums& sums, const Window& own, bool padding, const ColumnTerms* terms) {
+  // `own` is this warp's part of the tile, or the piece of that which lies at the front of `acc`.
+  __device__ __forceinline__ void run(const Accumulators& acc, const Window& own, bool padding,
+                                      const BiasAlpha* vectors) {
     const int form = padding ? -1 : output_.unrolled;
-    if (rarely(form < 0 || !output_.whole_tiles)) run_general(sums, own, padding, terms, form >= 0);
+    if (rarely(form < 0 || !output_.whole_tiles)) run_general(acc, own, padding, vectors, form >= 0);
     // A switch, since each link of a chain of tests would be a jump to code that is not in cache yet.
     static_assert(kUnrolledCount <= 16);
-#define FUSEDOPS_CASE(INDEX)                                                         \
-  case INDEX:                                                                        \
-    if constexpr (INDEX < 3 * kUnrolledCount) run_unrolled<INDEX>(sums, own, terms); \
+#define FUSEDOPS_CASE(INDEX)                                                          \
+  case INDEX:                                                                         \
+    if constexpr (INDEX < 3 * kUnrolledCount) run_unrolled<INDEX>(acc, own, vectors); \
     break
 #define FUSEDOPS_4_CASES(I) \
   FUSEDOPS_CASE(I);         \
@@ -47,12 +48,12 @@ class WarpEpilogue {
 #undef FUSEDOPS_CASE
   }
 
-  __device__ void drain() const { await_store_reads<0>(); }
+  __device__ void drain() const { tma_store_wait_read<0>(); }
 
  private:
   // Not unrolled: every activation and way of storing then costs code for one step, not for the whole tile.
-  __device__ __forceinline__ void run_general(const Sums& sums, const Window& own, bool padding,
-                                              const ColumnTerms* terms, bool edges_only) {
+  __device__ __forceinline__ void run_general(const Accumulators& acc, const Window& own, bool padding,
+                                              const BiasAlpha* vectors, bool edges_only) {
     const int whole_cols = edges_only ? own.cols & -(128 / size_of(job_.epilogue.out.dtype)) : 0;
     if (whole_cols == own.cols && own.rows >= S::kBlocks * 64 - 48) return;
 #pragma unroll 1
@@ -62,12 +63,12 @@ class WarpEpilogue {
       if (at.rows <= 0 || at.cols <= 0 || (at.rows >= 16 && col < whole_cols)) continue;
       const auto patch = lane_patch<kWidth>(at);
       float v[kCount];
-      pick<0, kSteps>(v, sums, step);
-      const auto for_each_term = [&](auto body) {
-        if (job_.terms_along_rows) return for_each_row_term<kCount>(terms + row, body);
-        for_each_column_term<kCount>(terms + col, body);
+      pick<0, kSteps>(v, acc, step);
+      const auto for_each_bias_alpha = [&](auto body) {
+        if (job_.vectors_along_rows) return for_each_by_row<kCount>(vectors + row, body);
+        for_each_by_column<kCount>(vectors + col, body);
       };
-      const auto fetch_up = [&](float (&up)[kCount]) { pick<0, kSteps>(up, sums, step + kStepsPerBlock / 2); };
+      const auto fetch_up = [&](float (&up)[kCount]) { pick<0, kSteps>(up, acc, step + kStepsPerBlock / 2); };
       const auto store = [&](const float (&values)[kCount], int part) {
         if constexpr (S::kBuffers > 0) {
           if (output_.staged) {
@@ -83,7 +84,7 @@ class WarpEpilogue {
         }
         patch.store(job_, values, part);
       };
-      finish_values<can_gate(S::kCols)>(job_, patch, v, padding, for_each_term, fetch_up, store);
+      finish_values<can_gate(S::kCols)>(job_, patch, v, padding, for_each_bias_alpha, fetch_up, store);
     }
   }
 
@@ -91,44 +92,44 @@ class WarpEpilogue {
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
 
   template <int kValues, typename Body>
-  __device__ __forceinline__ void for_each_row_term(const ColumnTerms* terms, Body body) const {
-    const ColumnTerms* first = terms + consumer_.warp_row() + consumer_.lane / 4;
-    const ColumnTerms of_row[2] = {first[0], first[8]};
+  __device__ __forceinline__ void for_each_by_row(const BiasAlpha* vectors, Body body) const {
+    const BiasAlpha* first = vectors + consumer_.warp_row() + consumer_.lane / 4;
+    const BiasAlpha of_row[2] = {first[0], first[8]};
 #pragma unroll
     for (int i = 0; i < kValues; ++i) body(i, of_row[i / 2 % 2]);
   }
 
   template <int kValues, typename Body>
-  __device__ __forceinline__ void for_each_column_term(const ColumnTerms* terms, Body body) const {
+  __device__ __forceinline__ void for_each_by_column(const BiasAlpha* vectors, Body body) const {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      const float4 pair = *reinterpret_cast<const float4*>(terms + i / 4 * 8 + consumer_.lane % 4 * 2);
-      body(i, i % 2 ? ColumnTerms{pair.z, pair.w} : ColumnTerms{pair.x, pair.y});
+      const float4 pair = *reinterpret_cast<const float4*>(vectors + i / 4 * 8 + consumer_.lane % 4 * 2);
+      body(i, i % 2 ? BiasAlpha{pair.z, pair.w} : BiasAlpha{pair.x, pair.y});
     }
   }
 
   template <int kCase>
-  __device__ __forceinline__ void run_unrolled(const Sums& sums, const Window& own, const ColumnTerms* terms) {
+  __device__ __forceinline__ void run_unrolled(const Accumulators& acc, const Window& own, const BiasAlpha* vectors) {
     constexpr Unrolled kForm = kUnrolled[kCase / 3];
     constexpr DType kType = DType(kCase % 3);
     using T = std::conditional_t<kType == DType::kFloat32, float,
                                  std::conditional_t<kType == DType::kFloat16, __half, __nv_bfloat16>>;
     if constexpr (has_unrolled(kForm, S::kSpec, sizeof(T))) {
       if constexpr (kForm.store == Store::kTransposed) {
-        run_transposed<T, kForm.activation>(sums, own, terms);
+        run_transposed<T, kForm.activation>(acc, own, vectors);
       } else {
-        run_staged<T, kCase / 3>(sums, own, terms);
+        run_staged<T, kCase / 3>(acc, own, vectors);
       }
     }
   }
 
   template <typename T, int kIndex>
-  __device__ __forceinline__ void run_staged(const Sums& sums, const Window& own, const ColumnTerms* terms) {
+  __device__ __forceinline__ void run_staged(const Accumulators& acc, const Window& own, const BiasAlpha* vectors) {
     constexpr Unrolled kForm = kUnrolled[kIndex];
     constexpr bool kBulk = kForm.store == Store::kBulk, kGated = kForm.gated;
     constexpr Activation kActivation = kForm.activation;
     constexpr int kValues = 64 / sizeof(T), kPerBlock = S::kCols / (kForm.gated ? 4 : 2) / kValues;
-    constexpr bool kRowTerms = kForm.terms_along_rows;
+    constexpr bool kRowVectors = kForm.vectors_along_rows;
     const int64_t row_stride = job_.epilogue.out.row_stride;
 #pragma unroll
     for (int block = 0; block < S::kBlocks; ++block) {
@@ -138,19 +139,21 @@ class WarpEpilogue {
         const int col = step * 2 * kValues;
         const Window at = own.moved(block * 64, col);
         if (!kBulk && (at.rows < 16 || at.cols < 2 * kValues)) break;
-        // A step past a piece from a cluster's join is worked out though not stored, and may lie past the terms.
-        const ColumnTerms* column_terms = terms + (S::kPingPong || step == 0 || at.cols > 0 ? col : 0);
-        const auto for_each_term = [&](auto body) {
-          kRowTerms ? for_each_row_term<kValues>(terms + block * 64, body)
-                    : for_each_column_term<kValues>(column_terms, body);
+        // A step past a piece from a cluster's join is worked out though not stored, and may lie past the epilogue
+        // vectors.
+        const BiasAlpha* column_vectors = vectors + (S::kPingPong || step == 0 || at.cols > 0 ? col : 0);
+        const auto for_each_bias_alpha = [&](auto body) {
+          kRowVectors ? for_each_by_row<kValues>(vectors + block * 64, body)
+                      : for_each_by_column<kValues>(column_vectors, body);
         };
         float v[kValues];
-        for_each_term(
-            [&](int i, ColumnTerms term) { v[i] = scale_and_bias(job_.epilogue, sums[block][col / 2 + i], term); });
+        for_each_bias_alpha([&](int i, BiasAlpha bias_alpha) {
+          v[i] = scale_and_bias(job_.epilogue, acc[block][col / 2 + i], bias_alpha);
+        });
         const auto finish = [&] {
-          for_each_term([&](int i, ColumnTerms term) {
-            v[i] = activate<kActivation, T>(v[i], term.slope);
-            if constexpr (kGated) v[i] *= sums[block][S::kCols / 4 + col / 2 + i];
+          for_each_bias_alpha([&](int i, BiasAlpha bias_alpha) {
+            v[i] = activate<kActivation, T>(v[i], bias_alpha.slope);
+            if constexpr (kGated) v[i] *= acc[block][S::kCols / 4 + col / 2 + i];
           });
         };
         if (!kForm.saves_preactivation) finish();
@@ -168,7 +171,7 @@ class WarpEpilogue {
         if constexpr (kForm.saves_preactivation) {
           store_bulk(v, kPreactivation);
           if constexpr (kGated)
-            store_bulk(reinterpret_cast<const float (&)[kValues]>(sums[block][S::kCols / 4 + col / 2]), kUpProduct);
+            store_bulk(reinterpret_cast<const float (&)[kValues]>(acc[block][S::kCols / 4 + col / 2]), kUpProduct);
           finish();
         }
         kBulk ? store_bulk(v, kResult) : shifter.copy(stage_for_copy<T>(v), step);
@@ -178,7 +181,7 @@ class WarpEpilogue {
   }
 
   template <typename T, Activation kActivation>
-  __device__ __forceinline__ void run_transposed(const Sums& sums, const Window& own, const ColumnTerms* terms) {
+  __device__ __forceinline__ void run_transposed(const Accumulators& acc, const Window& own, const BiasAlpha* vectors) {
     constexpr int kRunCols = S::kCols < 64 ? S::kCols : 64;
     const Epilogue& epilogue = job_.epilogue;
     const Matrix out{epilogue.out.data, epilogue.out.batch_stride, 1, epilogue.out.col_stride};
@@ -189,8 +192,9 @@ class WarpEpilogue {
         const Window at = own.moved(block * 64, col);
         if (col > 0 && at.cols <= 0) break;
         float v[kRunCols / 2];
-        for_each_row_term<kRunCols / 2>(terms + block * 64, [&](int i, ColumnTerms term) {
-          v[i] = activate<kActivation, T>(scale_and_bias(epilogue, sums[block][col / 2 + i], term), term.slope);
+        for_each_by_row<kRunCols / 2>(vectors + block * 64, [&](int i, BiasAlpha bias_alpha) {
+          v[i] =
+              activate<kActivation, T>(scale_and_bias(epilogue, acc[block][col / 2 + i], bias_alpha), bias_alpha.slope);
         });
         if constexpr (sizeof(T) == 4) {
           lane_patch<kRunCols>(at).walk(out, static_cast<T*>(out.data),
@@ -211,8 +215,8 @@ class WarpEpilogue {
     const Window corner = at.moved(lower * 8 + lane % 4 / 2 * 4, lane / 4);
     const Patch<kValues / 4, 8, 1, 0, 1> patch{corner.batch, corner.row, corner.col, corner.rows, corner.cols};
     patch.walk(out, data, [&](int i, T* target, bool exists) {
-      const uint32_t above = transpose_matrix(pack<T>(v[4 * i], v[4 * i + 1]));
-      const uint32_t below = transpose_matrix(pack<T>(v[4 * i + 2], v[4 * i + 3]));
+      const uint32_t above = movmatrix_trans(pack<T>(v[4 * i], v[4 * i + 1]));
+      const uint32_t below = movmatrix_trans(pack<T>(v[4 * i + 2], v[4 * i + 3]));
       const uint32_t traded = __shfl_xor_sync(kWholeWarp, lower ? above : below, 1);
       store_bits_if(exists, target, uint2{lower ? traded : above, lower ? below : traded});
     });
@@ -226,18 +230,18 @@ class WarpEpilogue {
 
   // Registers cannot be indexed at run time, so branch to the step's own moves.
   template <int kFirst, int kEnd>
-  static __device__ __forceinline__ void pick(float (&v)[kCount], const Sums& sums, int step) {
+  static __device__ __forceinline__ void pick(float (&v)[kCount], const Accumulators& acc, int step) {
     if constexpr (kEnd - kFirst == 1) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         asm volatile("mov.f32 %0, %1;"
                      : "=f"(v[i])
-                     : "f"(sums[kFirst / kStepsPerBlock][kFirst % kStepsPerBlock * kCount + i]));
+                     : "f"(acc[kFirst / kStepsPerBlock][kFirst % kStepsPerBlock * kCount + i]));
       }
     } else if (step < (kFirst + kEnd) / 2) {
-      pick<kFirst, (kFirst + kEnd) / 2>(v, sums, step);
+      pick<kFirst, (kFirst + kEnd) / 2>(v, acc, step);
     } else {
-      pick<(kFirst + kEnd) / 2, kEnd>(v, sums, step);
+      pick<(kFirst + kEnd) / 2, kEnd>(v, acc, step);
     }
   }
 
@@ -252,7 +256,7 @@ class WarpEpilogue {
   __device__ __forceinline__ uint8_t* stage(const float (&v)[kValues]) const {
     uint8_t* buffer = consumer_.shared.buffers + (consumer_.warp * S::kBuffers + buffer_) * kBufferBytes;
     stage_step<T>(buffer, v, consumer_.lane, [] {
-      await_store_reads<S::kBuffers - 1>();
+      tma_store_wait_read<S::kBuffers - 1>();
       __syncwarp();
     });
     return buffer;
@@ -271,9 +275,9 @@ class WarpEpilogue {
   }
 
   __device__ __forceinline__ void send() {
-    fence_for_async_reads();
+    fence_proxy_async();
     __syncwarp();
-    store_box(output_.maps[staged_.part], staged_.corner, staged_.address);
+    tma_store(output_.maps[staged_.part], staged_.corner, staged_.address);
     buffer_ = (buffer_ + 1) % S::kBuffers;
   }
 

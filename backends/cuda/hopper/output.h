@@ -31,9 +31,9 @@ inline void store_by_group_ends(Job& job) {
   for (void** data : {&epilogue.preactivation, &job.up_product}) {
     Matrix matrix = epilogue.out;
     matrix.data = *data;
-    *data = by_group_ends(matrix, job.left.extent).data;
+    *data = by_group_ends(matrix, job.a.extent).data;
   }
-  for (Matrix* matrix : {&epilogue.out, &epilogue.c}) *matrix = by_group_ends(*matrix, job.left.extent);
+  for (Matrix* matrix : {&epilogue.out, &epilogue.c}) *matrix = by_group_ends(*matrix, job.a.extent);
 }
 
 template <typename S>
@@ -41,18 +41,17 @@ Status encode_output(Output& output, const Job& job, const Plan& plan) {
   const Epilogue& epilogue = job.epilogue;
   output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
   output.bulk = output.staged && job.out_layout == Layout::kRow;
-  const Unrolled wanted{epilogue.activation, store_for(job.out_layout), job.terms_along_rows,
-                        epilogue.preactivation != nullptr, job.right.up != nullptr};
-  output.unrolled = epilogue.c.data
-                        ? -1
-                        : find_unrolled(wanted, S::kSpec, job.out_layout, job.left.extent, size_of(epilogue.out.dtype));
+  const Unrolled wanted{epilogue.activation, store_for(job.out_layout), job.vectors_along_rows,
+                        epilogue.preactivation != nullptr, job.b.up != nullptr};
+  output.unrolled =
+      epilogue.c.data ? -1 : find_unrolled(wanted, S::kSpec, job.out_layout, job.a.extent, size_of(epilogue.out.dtype));
   output.whole_tiles = wanted.store != Store::kCopied;
   if (!output.bulk) return nullptr;
   const int row_bytes = output.unrolled >= 0 ? 128 : 32 * size_of(epilogue.out.dtype);
   Matrix matrix = epilogue.out;
-  const int64_t count = groups_along_rows(job) ? job.left.extent + 1 : job.batch * plan.slices;
+  const int64_t count = groups_along_rows(job) ? job.a.extent + 1 : job.batch * plan.slices;
   for (int part = kResult; part <= kUpProduct && (matrix.data = data_of(job, part)); ++part) {
-    FUSEDOPS_TRY(encode_map(output.maps[part], matrix, count, job.left.extent, job.right.extent, 16, row_bytes));
+    FUSEDOPS_TRY(encode_map(output.maps[part], matrix, count, job.a.extent, job.b.extent, 16, row_bytes));
   }
   return nullptr;
 }

@@ -1,4 +1,4 @@
-// The shape of a Hopper kernel, its shared memory, and the ring of stages between its loader and its teams.
+// The shape of a Hopper kernel, its shared memory, and the ring of stages between its producer and its consumers.
 #pragma once
 
 #include "../../common/epilogue.cuh"
@@ -8,24 +8,27 @@
 
 namespace fusedops::hopper {
 
-// A team is a warpgroup that multiplies. It owns kBlocks blocks of 64 rows, each warp 16 rows of every block.
+// A consumer is a warpgroup that multiplies. It owns kBlocks blocks of 64 rows, each warp 16 rows of every block.
 template <int kIndex>
 struct TileShape {
   static constexpr KernelSpec kSpec = kKernels[kIndex];
   static constexpr Family kFamily = kSpec.family;
   static constexpr int kRows = kSpec.rows, kCols = kSpec.cols, kStages = kSpec.stages;
-  static constexpr int kTeams = kSpec.teams, kBuffers = kSpec.buffers;
+  static constexpr int kConsumers = kSpec.consumers, kBuffers = kSpec.buffers;
   static constexpr bool kPingPong = kSpec.pingpong, kHasCopiers = has_copiers(kSpec);
-  static constexpr int kTeamsPerTile = kPingPong ? 1 : kTeams;
-  static constexpr int kBlocks = kRows / 64 / kTeamsPerTile;
-  static constexpr int kTilesInFlight = kPingPong ? 2 : 1, kTerms = std::max(kRows, kCols);
-  // Two more warps load operands and terms. They fill a warpgroup where they hand registers to the teams.
-  static constexpr int kThreads = kTeams * 128 + (kTeams > 1 ? 128 : 64);
-  static constexpr int kResidents = residents(kSpec);
-  // Registers of a thread once the loaders have handed theirs over.
-  static constexpr int kTeamRegisters = kTeams > 2 ? 160 : kFamily == Family::kHopper && kCols <= 128 ? 216 : 232;
-  static constexpr int kLoaderRegisters = (kTeams > 2 ? 512 : 504) - kTeams * kTeamRegisters;
-  using Sums = float[kBlocks][kCols / 2];
+  static constexpr int kConsumersPerTile = kPingPong ? 1 : kConsumers;
+  static constexpr int kBlocks = kRows / 64 / kConsumersPerTile;
+  static constexpr int kTilesInFlight = kPingPong ? 2 : 1, kVectorLength = std::max(kRows, kCols);
+  // Two more warps load operands and epilogue vectors. They fill a warpgroup where they hand registers to the
+  // consumers.
+  static constexpr int kThreads = kConsumers * 128 + (kConsumers > 1 ? 128 : 64);
+  static constexpr int kBlocksPerSm = blocks_per_sm(kSpec);
+  // Registers of a thread once the producers have handed theirs over.
+  static constexpr int kConsumerRegisters = kConsumers > 2                               ? 160
+                                            : kFamily == Family::kHopper && kCols <= 128 ? 216
+                                                                                         : 232;
+  static constexpr int kProducerRegisters = (kConsumers > 2 ? 512 : 504) - kConsumers * kConsumerRegisters;
+  using Accumulators = float[kBlocks][kCols / 2];
 };
 
 constexpr int kBufferBytes = 16 * 128;
@@ -39,44 +42,44 @@ struct Window {
   }
 };
 
-// What the teams need to know of a tile once it is multiplied. Another warp works it out meanwhile.
+// What the consumers need to know of a tile once it is multiplied. Another warp works it out meanwhile.
 struct alignas(16) TileNote {
   Window window;
-  int takes_over;
-  bool hands_over, padding;
+  int fixup_peers;
+  bool stores_partial, padding;
 };
 
-// How a launch uses the stages' memory: every stage's left part comes first, then the right parts.
+// How a launch uses the stages' memory: every stage's A part comes first, then the B parts.
 struct Staging {
   Divisor stages;
-  // Every tile of a thread block has the same right operand, and its blocks of K fit: it is loaded once, and the room
-  // that this saves holds more stages of the left one.
-  bool right_stays;
-  bool left_by_copiers;  // see copier.cuh
+  // Every tile of a thread block has the same B operand, and its blocks of K fit: it is loaded once, and the room
+  // that this saves holds more stages of A.
+  bool b_stays;
+  bool a_by_copiers;  // see copier.cuh
 };
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct alignas(1024) Shared {
-  static constexpr int kStageBytes = Mainloop::kLeftBytes + Mainloop::kRightBytes;
-  static constexpr int stages_beside(int right_blocks) {
-    return std::min((S::kStages * kStageBytes - right_blocks * Mainloop::kRightBytes) / Mainloop::kLeftBytes, 12);
+  static constexpr int kStageBytes = Mainloop::kABytes + Mainloop::kBBytes;
+  static constexpr int stages_beside(int b_blocks) {
+    return std::min((S::kStages * kStageBytes - b_blocks * Mainloop::kBBytes) / Mainloop::kABytes, 12);
   }
   static constexpr int kMostStages = stages_beside(1);
 
   uint8_t stages[S::kStages * kStageBytes];
-  uint8_t buffers[S::kBuffers ? S::kTeams * 4 * S::kBuffers * kBufferBytes : 16];
-  typename Mainloop::Scales scales[S::kStages];  // of the right parts
-  alignas(16) ColumnTerms terms[S::kTilesInFlight][S::kTerms];
+  uint8_t buffers[S::kBuffers ? S::kConsumers * 4 * S::kBuffers * kBufferBytes : 16];
+  typename Mainloop::Scales scales[S::kStages];  // of the B parts
+  alignas(16) BiasAlpha vectors[S::kTilesInFlight][S::kVectorLength];
   TileNote notes[S::kTilesInFlight];
   uint64_t full[kMostStages], empty[kMostStages];
-  uint64_t terms_full[S::kTilesInFlight], terms_empty[S::kTilesInFlight];
+  uint64_t vectors_full[S::kTilesInFlight], vectors_empty[S::kTilesInFlight];
   uint64_t turn[2];  // ping-pong: whose products come next
 };
 
 // A place in the ring of stages.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct Ring {
-  static constexpr bool kRightMayStay = Mainloop::kRightBytes > 0;
+  static constexpr bool kBMayStay = Mainloop::kBBytes > 0;
 
   Shared<Mainloop>& shared;
   const Staging& staging;
@@ -84,7 +87,7 @@ struct Ring {
 
   __device__ Ring(Shared<Mainloop>& shared, const Staging& staging) : shared(shared), staging(staging) {}
 
-  __device__ uint32_t stages() const { return kRightMayStay ? staging.stages.value : S::kStages; }
+  __device__ uint32_t stages() const { return kBMayStay ? staging.stages.value : S::kStages; }
   __device__ void advance() {
     if (++stage == stages()) stage = 0, parity ^= 1;
   }
@@ -93,17 +96,17 @@ struct Ring {
     parity ^= staging.stages.take(stage) & 1;
   }
 
-  __device__ uint8_t* left() const { return shared.stages + stage * Mainloop::kLeftBytes; }
+  __device__ uint8_t* a() const { return shared.stages + stage * Mainloop::kABytes; }
   // `block` is the current block's number in its tile.
-  __device__ uint32_t right_stage(int block) const { return kRightMayStay && staging.right_stays ? block : stage; }
-  __device__ uint8_t* right(int block) const {
-    return shared.stages + stages() * Mainloop::kLeftBytes + right_stage(block) * Mainloop::kRightBytes;
+  __device__ uint32_t b_stage(int block) const { return kBMayStay && staging.b_stays ? block : stage; }
+  __device__ uint8_t* b(int block) const {
+    return shared.stages + stages() * Mainloop::kABytes + b_stage(block) * Mainloop::kBBytes;
   }
   __device__ uint32_t full() const { return shared_address(&shared.full[stage]); }
-  __device__ void await_room() const { await(shared_address(&shared.empty[stage]), parity ^ 1); }
+  __device__ void wait_empty() const { mbarrier_wait(shared_address(&shared.empty[stage]), parity ^ 1); }
 };
 
-// A team's end of the ring.
+// A consumer's end of the ring.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct Consumer : Ring<Mainloop> {
   // One lane releases a stage for its warp. In the split mainloop every lane does, so that racecheck can see that its
@@ -119,42 +122,44 @@ struct Consumer : Ring<Mainloop> {
       : Ring<Mainloop>(shared, staging),
         warp(warp),
         lane(threadIdx.x % 32),
-        empty_barriers(in_block(shared_address(shared.empty), multicast > 1 ? lane % 2 : rank)),
+        empty_barriers(mapa(shared_address(shared.empty), multicast > 1 ? lane % 2 : rank)),
         releases(lane < multicast) {}
 
-  __device__ int team() const { return S::kTeams > 1 ? warp / 4 : 0; }
-  // In the tile, of the team's first block and of this warp's part of it.
-  __device__ int team_row() const { return S::kPingPong ? 0 : team() * S::kBlocks * 64; }
-  __device__ int warp_row() const { return team_row() + warp % 4 * 16; }
+  __device__ int warpgroup() const { return S::kConsumers > 1 ? warp / 4 : 0; }
+  // In the tile, of the consumer's first block and of this warp's part of it.
+  __device__ int warpgroup_row() const { return S::kPingPong ? 0 : warpgroup() * S::kBlocks * 64; }
+  __device__ int warp_row() const { return warpgroup_row() + warp % 4 * 16; }
 
-  // Returns the stage's left part.
-  __device__ const uint8_t* await_stage() const {
-    await(this->full(), this->parity);
-    return this->left();
+  // Returns the stage's A part.
+  __device__ const uint8_t* wait_full() const {
+    mbarrier_wait(this->full(), this->parity);
+    return this->a();
   }
   __device__ void release(uint32_t stage) const {
     if constexpr (kEveryLaneReleases) {
-      arrive(shared_address(&this->shared.empty[stage]));
+      mbarrier_arrive(shared_address(&this->shared.empty[stage]));
     } else if (releases) {
-      arrive_in_cluster(empty_barriers + 8 * stage);
+      mbarrier_arrive_cluster(empty_barriers + 8 * stage);
     }
   }
 
-  // Two teams can take turns at the tensor cores, the first team first.
-  __device__ void await_turn() { await(shared_address(&this->shared.turn[team()]), (turns++ ^ team() ^ 1) & 1); }
-  __device__ void pass_turn() const { arrive(shared_address(&this->shared.turn[team() ^ 1])); }
+  // Two consumers can take turns at the tensor cores, the first consumer first.
+  __device__ void wait_turn() {
+    mbarrier_wait(shared_address(&this->shared.turn[warpgroup()]), (turns++ ^ warpgroup() ^ 1) & 1);
+  }
+  __device__ void pass_turn() const { mbarrier_arrive(shared_address(&this->shared.turn[warpgroup() ^ 1])); }
 };
 
-// Element (row, depth) of a float32 tile that is dense along its rows' axis, in slabs kDepth deep.
-template <int kDepth>
-__device__ __forceinline__ float load_col_dense(const uint8_t* tile, int row, int depth) {
-  return *reinterpret_cast<const float*>(tile + row / 32 * kDepth * 128 + swizzled(depth, row % 32 * 4));
+// Element (row, k) of a float32 tile that is dense along its rows' axis, in slabs kBlockK deep.
+template <int kBlockK>
+__device__ __forceinline__ float load_col_dense(const uint8_t* tile, int row, int k) {
+  return *reinterpret_cast<const float*>(tile + row / 32 * kBlockK * 128 + swizzled(k, row % 32 * 4));
 }
 
 // The same of a tile that is dense along K, in slabs kRows high.
 template <int kRows>
-__device__ __forceinline__ float load_row_dense(const uint8_t* tile, int row, int depth) {
-  return load_col_dense<kRows>(tile, depth, row);
+__device__ __forceinline__ float load_row_dense(const uint8_t* tile, int row, int k) {
+  return load_col_dense<kRows>(tile, k, row);
 }
 
 }  // namespace fusedops::hopper

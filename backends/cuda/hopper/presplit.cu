@@ -7,16 +7,16 @@ namespace fusedops::hopper {
 namespace {
 
 constexpr int kPerThread = 8;
-constexpr int kThreadsPerCol = kSplitDepth / kPerThread;
+constexpr int kThreadsPerCol = kSplitBlockK / kPerThread;
 // A value this many binades under its column's largest still has a normal float16 as its high part.
-constexpr int kRightSpread = kScaledTop + 14;
+constexpr int kBSpread = kScaledTop + 14;
 
 struct Params {
   Operand source;
-  int64_t depth;
+  int64_t k;
   Presplit target;
   Divisor blocks, col_tiles;
-  bool col_dense_left, follows_repack;
+  bool col_dense_a, follows_repack;
 };
 
 template <typename Body>
@@ -28,7 +28,7 @@ __device__ __forceinline__ void with_constant(bool flag, Body body) {
 template <int kCols>
 __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
     presplit_kernel(const __grid_constant__ Params params) {
-  __shared__ float values[kCols][kSplitDepth + 1];
+  __shared__ float values[kCols][kSplitBlockK + 1];
   __shared__ int tops[kCols / 4];  // of each warp's columns
   const Operand& source = params.source;
   uint32_t block = blockIdx.x;
@@ -37,20 +37,19 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
 
   // Lanes run along the source's dense axis. A thread takes neighbours along the other.
   const bool col_dense = is_col_dense(source.layout);
-  int col = col_dense ? threadIdx.x % kCols : threadIdx.x / kSplitDepth * kPerThread;
-  const int depth = col_dense ? threadIdx.x / kCols * kPerThread : threadIdx.x % kSplitDepth;
+  int col = col_dense ? threadIdx.x % kCols : threadIdx.x / kSplitBlockK * kPerThread;
+  const int k = col_dense ? threadIdx.x / kCols * kPerThread : threadIdx.x % kSplitBlockK;
   // A gated tile is half gate columns, then the same columns of the up matrix.
   const int own_cols = source.up ? kCols / 2 : kCols;
-  const int64_t first_col = int64_t{col_tile} * own_cols + (col & own_cols - 1),
-                first_depth = block * kSplitDepth + depth;
+  const int64_t first_col = int64_t{col_tile} * own_cols + (col & own_cols - 1), first_k = block * kSplitBlockK + k;
   const float* first = static_cast<const float*>(col < own_cols ? source.data : source.up) +
-                       offset_of(source, batch, first_col, first_depth);
+                       offset_of(source, batch, first_col, first_k);
   const int64_t stride = col_dense ? source.col_stride : source.row_stride;
-  const int cols_left = source.extent - first_col, depth_left = params.depth - first_depth;
-  const int valid = min(cols_left, depth_left) <= 0 ? 0 : col_dense ? depth_left : cols_left;
+  const int cols_left = source.extent - first_col, k_remaining = params.k - first_k;
+  const int valid = min(cols_left, k_remaining) <= 0 ? 0 : col_dense ? k_remaining : cols_left;
   if (threadIdx.x % kPerThread < valid) prefetch_l2(first + threadIdx.x % kPerThread * stride);
-  admit_next_kernel();  // the product can set up and prefetch beside this
-  if (!params.follows_repack) await_previous_kernel();
+  griddepcontrol_launch_dependents();  // the product can set up and prefetch beside this
+  if (!params.follows_repack) griddepcontrol_wait();
   float v[kPerThread];
   if (valid >= kPerThread) {
 #pragma unroll
@@ -60,10 +59,10 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
     for (int i = 0; i < kPerThread; ++i, first += stride) v[i] = i < valid ? __ldcg(first) : 0.0f;
   }
   // With few records a block's instructions are the whole time, so each layout has its own, with constant offsets.
-  with_constant(col_dense, [&](auto along_depth) {
+  with_constant(col_dense, [&](auto along_k) {
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i)
-      static_cast<volatile float*>(&values[col][depth])[along_depth ? i : i * (kSplitDepth + 1)] = v[i];
+      static_cast<volatile float*>(&values[col][k])[along_k ? i : i * (kSplitBlockK + 1)] = v[i];
   });
   __syncthreads();
 
@@ -72,16 +71,16 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   const int first_slot = threadIdx.x % kThreadsPerCol * kPerThread, lane = threadIdx.x % 32;
   const auto any_in_col = [&](bool vote) { return __ballot_sync(kWholeWarp, vote) >> (lane & ~7) & 0xff; };
   Magnitudes magnitudes;
-  with_constant(params.col_dense_left, [&](auto col_dense_left) {
-    const volatile float* own = values[col] + depth_in_slot(first_slot, col_dense_left);
+  with_constant(params.col_dense_a, [&](auto col_dense_a) {
+    const volatile float* own = values[col] + k_in_slot(first_slot, col_dense_a);
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) v[i] = own[depth_in_slot(i, col_dense_left)];
+    for (int i = 0; i < kPerThread; ++i) v[i] = own[k_in_slot(i, col_dense_a)];
   });
 #pragma unroll
   for (const float value : v) magnitudes.include(value);
   magnitudes.share_largest<kThreadsPerCol>();
   int top = magnitudes.top_exponent();
-  const bool raw = any_in_col(magnitudes.any_extreme() || magnitudes.any_below(top - kRightSpread));
+  const bool raw = any_in_col(magnitudes.any_extreme() || magnitudes.any_below(top - kBSpread));
   const int warp_top = __reduce_max_sync(kWholeWarp, raw ? kLeastSplitExponent : top);
   if (lane == 0) tops[threadIdx.x / 32] = warp_top;
   float small = 0.0f;
@@ -89,10 +88,10 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   for (const float value : v) small += fabsf(value) < power_of_two(top - kEvenSpread);
 #pragma unroll
   for (int step = 1; step < kThreadsPerCol; step *= 2) small += __shfl_xor_sync(kWholeWarp, small, step);
-  const int padding = block + 1 == params.blocks.value ? -params.depth & kSplitDepth - 1 : 0;
+  const int padding = block + 1 == params.blocks.value ? -params.k & kSplitBlockK - 1 : 0;
   const float sign = __syncthreads_and(small <= kEvenExceptions + padding || magnitudes.all_zero()) ? -1.0f : 1.0f;
   const int common_top = __reduce_max_sync(kWholeWarp, tops[lane % (kCols / 4)]);
-  if (!any_in_col(magnitudes.any_below(common_top - kRightSpread))) top = common_top;
+  if (!any_in_col(magnitudes.any_below(common_top - kBSpread))) top = common_top;
   const float gain = sign * power_of_two(kScaledTop - top);
   alignas(16) uint32_t high[4], low[4];
 #pragma unroll
@@ -113,25 +112,25 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   if (first_slot == 0) {
     reinterpret_cast<float*>(record + 2 * plane_bytes)[col] = raw ? 0.0f : sign * power_of_two(top - kScaledTop);
   }
-  await_previous_kernel();  // the product waits for this kernel alone
+  griddepcontrol_wait();  // the product waits for this kernel alone
 }
 
 }  // namespace
 
 Status presplit(const Launch& launch, const Job& job, int tile_cols, Presplit& result) {
-  const Operand& source = job.right;
+  const Operand& source = job.b;
   result = {nullptr, tile_cols, static_cast<int>(ceil_div(source.extent, source.up ? tile_cols / 2 : tile_cols)),
-            static_cast<int>(ceil_div(job.depth, kSplitDepth)), source.count > 1};
+            static_cast<int>(ceil_div(job.k, kSplitBlockK)), source.count > 1};
   const int64_t records = source.count * result.col_tiles * result.blocks;
   void* memory;
   FUSEDOPS_TRY(launch.scratch(records * result.record_bytes(), memory));
   result.records = static_cast<uint8_t*>(memory);
   const Params params{source,
-                      job.depth,
+                      job.k,
                       result,
                       Divisor::of(result.blocks),
                       Divisor::of(result.col_tiles),
-                      is_col_dense(job.left.layout),
+                      is_col_dense(job.a.layout),
                       job.follows_repack};
   // Unused shared memory keeps a few large blocks from crowding on to the first multiprocessor that comes free.
   const int spacer = tile_cols == 128 && records <= launch.card.multiprocessors ? 96 << 10 : 0;

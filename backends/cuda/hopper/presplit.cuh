@@ -1,4 +1,4 @@
-// The split form of a float32 right operand, which a pass of its own writes and the split mainloop reads.
+// The split form of a float32 B operand, which a pass of its own writes and the split mainloop reads.
 //
 // For each tile of columns and each 64 of K there is one record, laid out as a stage wants it:
 //   high[cols][64] float16, swizzled    value / scale, rounded
@@ -16,7 +16,7 @@
 
 namespace fusedops::hopper {
 
-constexpr int kSplitDepth = 64;
+constexpr int kSplitBlockK = 64;
 constexpr int kScaledTop = 14;
 constexpr float kLowGain = 2048.0f;
 constexpr int kEvenSpread = 6, kEvenExceptions = 12;
@@ -34,10 +34,10 @@ struct Presplit {
   }
 };
 
-// Which of a block's 64 depths the tensor cores see in `slot`. Any order gives the same product. This one lets a
-// thread fetch its slots of a left operand with dense rows in 16-byte loads, free of bank conflicts.
-__device__ __forceinline__ int depth_in_slot(int slot, bool col_dense_left) {
-  return col_dense_left ? slot : (slot & 0b100001) | (slot & 0b000110) << 2 | (slot & 0b011000) >> 2;
+// Which of a block's 64 values of K the tensor cores see in `slot`. Any order gives the same product. This one lets a
+// thread fetch its slots of an A with dense rows in 16-byte loads, free of bank conflicts.
+__device__ __forceinline__ int k_in_slot(int slot, bool col_dense_a) {
+  return col_dense_a ? slot : (slot & 0b100001) | (slot & 0b000110) << 2 | (slot & 0b011000) >> 2;
 }
 
 Status presplit(const Launch& launch, const Job& job, int tile_cols, Presplit& result);

@@ -7,35 +7,35 @@
 
 namespace fusedops::hopper {
 
-__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-__device__ __forceinline__ void publish_barriers() {
+__device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-__device__ __forceinline__ void arrive(uint32_t barrier) {
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-__device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
 // The same place in the shared memory of block `rank` of the cluster.
-__device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
+__device__ __forceinline__ uint32_t mapa(uint32_t address, int rank) {
   uint32_t remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
 }
 
-__device__ __forceinline__ void arrive_in_cluster(uint32_t remote_barrier) {
+__device__ __forceinline__ void mbarrier_arrive_cluster(uint32_t remote_barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_barrier) : "memory");
 }
 
 // Returns once the phase of that parity has completed. A new barrier counts as having completed parity 1.
-__device__ __forceinline__ void await(uint32_t barrier, uint32_t parity) {
+__device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{\n.reg .pred done;\nretry:\n"
       "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -45,7 +45,7 @@ __device__ __forceinline__ void await(uint32_t barrier, uint32_t parity) {
 }
 
 // Orders earlier writes to shared memory before other blocks' later reads.
-__device__ __forceinline__ void sync_cluster() {
+__device__ __forceinline__ void cluster_sync() {
 #if CUDART_VERSION >= 12080
   // The barrier's own release would also wait for global memory.
   asm volatile(
@@ -57,25 +57,25 @@ __device__ __forceinline__ void sync_cluster() {
 }
 
 // Only meets: it does not wait for earlier stores to land.
-__device__ __forceinline__ void meet_cluster() {
+__device__ __forceinline__ void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 // __syncthreads() for warps that come from different places in the code.
-__device__ __forceinline__ void meet_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+__device__ __forceinline__ void barrier_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-__device__ __forceinline__ void sync_threads(int name, int threads) {
+__device__ __forceinline__ void named_barrier_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 // Whether `vote` holds in any thread of the warpgroup.
-__device__ __forceinline__ bool any_in_team(int team, bool vote) {
+__device__ __forceinline__ bool any_in_warpgroup(int warpgroup, bool vote) {
   uint32_t result;
   asm volatile(
       "{\n.reg .pred vote, any;\nsetp.ne.u32 vote, %2, 0;\n"
       "bar.red.or.pred any, %1, 128, vote;\nselp.u32 %0, 1, 0, any;\n}"
       : "=r"(result)
-      : "r"(2 + team), "r"(uint32_t{vote})
+      : "r"(2 + warpgroup), "r"(uint32_t{vote})
       : "memory");
   return __any_sync(kWholeWarp, result);  // tells the compiler that branches on it keep the warp together
 }
@@ -87,12 +87,12 @@ __device__ __forceinline__ bool elect_one() {
 }
 
 template <int kRegisters>
-__device__ __forceinline__ void grow_registers() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-__device__ __forceinline__ void shrink_registers() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
@@ -101,17 +101,17 @@ struct Corner {
   int inner, outer, batch;
 };
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+__device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Corner at) {
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.inner),
                "r"(at.outer), "r"(at.batch)
                : "memory");
 }
 
-__device__ __forceinline__ void prefetch_bytes(const void* source, uint32_t bytes) {
+__device__ __forceinline__ void cp_async_bulk_prefetch(const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
@@ -125,7 +125,7 @@ __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
 }
 
 // With `to_pair`, the box lands in both blocks of the cluster and counts towards both barriers.
-__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier,
+__device__ __forceinline__ void tma_load(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier,
                                          bool to_pair, uint64_t policy) {
 #define FUSEDOPS_LOAD_BOX(MODE, AFTER)                                                                             \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MODE                  \
@@ -140,14 +140,14 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
 #undef FUSEDOPS_LOAD_BOX
 }
 
-__device__ __forceinline__ void load_bytes(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier) {
+__device__ __forceinline__ void cp_async_bulk(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
                "l"(source), "r"(bytes), "r"(barrier)
                : "memory");
 }
 
 // A word that does not exist arrives as zero.
-__device__ __forceinline__ void copy_word_async(uint32_t target, const void* source, bool exists) {
+__device__ __forceinline__ void cp_async_word(uint32_t target, const void* source, bool exists) {
   asm volatile(
       "{\n.reg .pred absent;\nsetp.eq.b32 absent, %2, 0;\ncp.async.ca.shared.global [%0], [%1], 4, absent;\n}" ::"r"(
           target),
@@ -156,17 +156,17 @@ __device__ __forceinline__ void copy_word_async(uint32_t target, const void* sou
 }
 
 // Counts as this thread's arrival once the words that it has asked for are there.
-__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+__device__ __forceinline__ void cp_async_mbarrier_arrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-__device__ __forceinline__ void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Makes the writes to shared memory that this thread has made or seen visible to bulk copies and wgmma.
-__device__ __forceinline__ void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The whole warp calls this, and one lane, always the same, stores.
-__device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, uint32_t source) {
   asm volatile(
       "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
       "@one cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
@@ -177,27 +177,27 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uin
 
 // Returns once all but the latest kPending of this thread's stores have read their shared memory.
 template <int kPending>
-__device__ __forceinline__ void await_store_reads() {
+__device__ __forceinline__ void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-__device__ __forceinline__ void store_matrices(uint32_t row, uint32_t r0, uint32_t r1, uint32_t r2, uint32_t r3) {
+__device__ __forceinline__ void stmatrix(uint32_t row, uint32_t r0, uint32_t r1, uint32_t r2, uint32_t r3) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r0), "r"(r1), "r"(r2),
                "r"(r3)
                : "memory");
 }
 
 // Transposes an 8x8 matrix of 16-bit values, of which each lane holds two neighbours in a row.
-__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
 
-__device__ __forceinline__ void store_pair(uint32_t target, float first, float second) {
+__device__ __forceinline__ void st_shared_v2(uint32_t target, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target), "f"(first), "f"(second) : "memory");
 }
 
-__device__ __forceinline__ float4 load_from_cluster(uint32_t remote) {
+__device__ __forceinline__ float4 ld_shared_cluster(uint32_t remote) {
   float4 v;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)

@@ -8,24 +8,24 @@
 
 namespace fusedops::hopper {
 
-// Writes a step to a buffer, in swizzled rows, once `await_buffer` has returned.
+// Writes a step to a buffer, in swizzled rows, once `wait_for_buffer` has returned.
 template <typename T, int kValues, typename Await>
-__device__ __forceinline__ void stage_step(uint8_t* buffer, const float (&v)[kValues], int lane, Await await_buffer) {
+__device__ __forceinline__ void stage_step(uint8_t* buffer, const float (&v)[kValues], int lane,
+                                           Await wait_for_buffer) {
   constexpr int kRowBytes = 2 * kValues * sizeof(T);
   if constexpr (sizeof(T) == 2) {
     uint32_t pairs[kValues / 2];
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) pairs[i] = pack<T>(v[2 * i], v[2 * i + 1]);
     const uint32_t row = shared_address(buffer) + swizzled<kRowBytes>(lane % 16, lane / 16 * 16);
-    await_buffer();
+    wait_for_buffer();
 #pragma unroll
-    for (int i = 0; i < kValues / 2; i += 4)
-      store_matrices(row ^ i * 8, pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
+    for (int i = 0; i < kValues / 2; i += 4) stmatrix(row ^ i * 8, pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
   } else {
     const uint32_t first = shared_address(buffer) + swizzled<kRowBytes>(lane / 4, lane % 4 * 8);
-    await_buffer();
+    wait_for_buffer();
 #pragma unroll
-    for (int i = 0; i < kValues; i += 2) store_pair((first ^ i / 4 * 32) + i / 2 % 2 * 8 * kRowBytes, v[i], v[i + 1]);
+    for (int i = 0; i < kValues; i += 2) st_shared_v2((first ^ i / 4 * 32) + i / 2 % 2 * 8 * kRowBytes, v[i], v[i + 1]);
   }
 }
 

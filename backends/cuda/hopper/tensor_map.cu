@@ -47,21 +47,21 @@ Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job,
   const bool col_dense = copy.col_dense = is_col_dense(operand.layout);
   const int extent =
       tile.may_be_stale && tile.parts == 1 ? std::min<int64_t>(tile.extent, operand.extent) : tile.extent;
-  const int box_rows = col_dense ? tile.block_depth : extent;
-  copy.block_depth = tile.block_depth;
+  const int box_rows = col_dense ? tile.block_k : extent;
+  copy.block_k = tile.block_k;
   copy.slab_width = 128 / element;
-  copy.slabs = ceil_div(col_dense ? extent : tile.block_depth, copy.slab_width);
-  copy.slab_rows = col_dense ? tile.block_depth : tile.extent;
+  copy.slabs = ceil_div(col_dense ? extent : tile.block_k, copy.slab_width);
+  copy.slab_rows = col_dense ? tile.block_k : tile.extent;
   copy.bytes = copy.slabs * box_rows * 128;
 
   Matrix matrix = col_dense ? transposed(operand) : static_cast<Matrix>(operand);
-  const int64_t outer = col_dense ? job.depth : operand.extent, inner = col_dense ? operand.extent : job.depth;
+  const int64_t outer = col_dense ? job.k : operand.extent, inner = col_dense ? operand.extent : job.k;
   int64_t count = operand.count;
   // It must be read in whole cache lines, and be too large to stay in L2 until another call.
   copy.read_once =
       tile.readers == 1 && matrix.row_stride * element % 128 == 0 && count * outer * inner * element > 24 << 20;
   // Matrix number i is then the rows from row i on, so that what lies before a group reads as zero.
-  if (job.groups_along_depth) matrix.batch_stride = matrix.row_stride, count = outer;
+  if (job.groups_along_k) matrix.batch_stride = matrix.row_stride, count = outer;
   copy.batched = count > 1;
   if (!is_aligned(operand.layout)) return nullptr;
   return encode_map(copy.map, matrix, count, outer, inner, box_rows / tile.parts, 128, job.tf32);

@@ -12,7 +12,7 @@ namespace fusedops::hopper {
 struct OperandCopy {
   CUtensorMap map;
   int slabs;  // of one matrix
-  int slab_width, slab_rows, block_depth;
+  int slab_width, slab_rows, block_k;
   int bytes;  // that the copies bring to a stage
   bool col_dense, batched, read_once;
 };
@@ -24,7 +24,7 @@ Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t
 
 // An operand's share of a tile.
 struct OperandTile {
-  int extent, block_depth;
+  int extent, block_k;
   int parts;        // thread blocks that each load their share of every slab's rows
   int64_t readers;  // tiles that read the same part of the operand
   // The TMA unit is slow to fill in rows that do not exist. They can be left stale if that harms only their own

@@ -22,11 +22,11 @@ constexpr Store store_for(Layout out) {
 struct Unrolled {
   Activation activation;
   Store store;
-  bool terms_along_rows = false, saves_preactivation = false, gated = false;
+  bool vectors_along_rows = false, saves_preactivation = false, gated = false;
 
   constexpr bool operator==(const Unrolled& other) const {
     return activation == other.activation && store == other.store && gated == other.gated &&
-           saves_preactivation == other.saves_preactivation && terms_along_rows == other.terms_along_rows;
+           saves_preactivation == other.saves_preactivation && vectors_along_rows == other.vectors_along_rows;
   }
 };
 
@@ -50,13 +50,13 @@ constexpr bool has_unrolled(const Unrolled& form, const KernelSpec& spec, int ou
   if (form.store == Store::kTransposed) return true;
   if (is_quantized(spec) && form.saves_preactivation) return false;
   if (spec.cols < 64 || spec.buffers == 0 || (form.gated && !can_gate(spec.cols))) return false;
-  if (form.store == Store::kCopied && spec.teams > 2) return false;  // too few registers are left
-  if (form.terms_along_rows) return spec.cols == 128 && (spec.pingpong || spec.family == Family::kHopperSplit);
+  if (form.store == Store::kCopied && spec.consumers > 2) return false;  // too few registers are left
+  if (form.vectors_along_rows) return spec.cols == 128 && (spec.pingpong || spec.family == Family::kHopperSplit);
   if (form.activation == Activation::kPRelu && !form.saves_preactivation) return true;
   const bool long_formula = out_bytes == 4 && (form.activation == Activation::kGelu || form.gated);
   const bool may_be_coop = spec.family != Family::kHopper ||
                            (spec.cols == 256 && (form.activation == Activation::kPRelu || !form.saves_preactivation));
-  return spec.teams == 2 && spec.cols >= 128 && (spec.pingpong || may_be_coop) &&
+  return spec.consumers == 2 && spec.cols >= 128 && (spec.pingpong || may_be_coop) &&
          (out_bytes == 2 || spec.cols == 128) && !long_formula;
 }
 

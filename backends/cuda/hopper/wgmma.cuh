@@ -8,28 +8,28 @@ namespace fusedops::hopper {
 enum class Input { kFloat16, kBFloat16, kTF32, kE4M3 };
 
 // A shared-memory operand in slabs of swizzled 128-byte rows. A slab is 64 rows of K when the other axis is dense.
-__device__ __forceinline__ uint64_t describe(uint32_t address) {
+__device__ __forceinline__ uint64_t smem_descriptor(uint32_t address) {
   constexpr uint64_t kSwizzle128 = 1, kEightRows = 1024 / 16, kSlab = 8192 / 16;
   return kSwizzle128 << 62 | kEightRows << 32 | kSlab << 16 | (address & 0x3ffff) / 16;
 }
 
 // What to add to a description to go 32 bytes deeper.
 template <bool kColDense>
-constexpr uint64_t kDepthStep = kColDense ? 2048 / 16 : 32 / 16;
+constexpr uint64_t kDescriptorStep = kColDense ? 2048 / 16 : 32 / 16;
 
-__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-__device__ __forceinline__ void await_products() {
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Stops the compiler from moving uses of the sums across a wait.
+// Stops the compiler from moving uses of the accumulators across a wait.
 template <int kCount>
-__device__ __forceinline__ void pin(float (&sums)[kCount]) {
+__device__ __forceinline__ void pin(float (&acc)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
 // The assembler likes to gather products after all the arithmetic that could have run beside them. It moves nothing
@@ -60,18 +60,18 @@ struct Wgmma;
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define FUSEDOPS_SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+#define FUSEDOPS_ACC_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define FUSEDOPS_SUMS_16(i) FUSEDOPS_SUMS_8(i), FUSEDOPS_SUMS_8(i + 8)
-#define FUSEDOPS_SUMS_32(i) FUSEDOPS_SUMS_16(i), FUSEDOPS_SUMS_16(i + 16)
-#define FUSEDOPS_SUMS_64(i) FUSEDOPS_SUMS_32(i), FUSEDOPS_SUMS_32(i + 32)
-#define FUSEDOPS_SUMS_96(i) FUSEDOPS_SUMS_64(i), FUSEDOPS_SUMS_32(i + 64)
-#define FUSEDOPS_SUMS_128(i) FUSEDOPS_SUMS_64(i), FUSEDOPS_SUMS_64(i + 64)
+#define FUSEDOPS_ACC_16(i) FUSEDOPS_ACC_8(i), FUSEDOPS_ACC_8(i + 8)
+#define FUSEDOPS_ACC_32(i) FUSEDOPS_ACC_16(i), FUSEDOPS_ACC_16(i + 16)
+#define FUSEDOPS_ACC_64(i) FUSEDOPS_ACC_32(i), FUSEDOPS_ACC_32(i + 32)
+#define FUSEDOPS_ACC_96(i) FUSEDOPS_ACC_64(i), FUSEDOPS_ACC_32(i + 64)
+#define FUSEDOPS_ACC_128(i) FUSEDOPS_ACC_64(i), FUSEDOPS_ACC_64(i + 64)
 
 #define FUSEDOPS_WGMMA_ASM(N, COUNT, KIND, FLAG, OPERANDS, TAIL, ...)                                   \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #FLAG ", 0;\n"                                 \
                "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" FUSEDOPS_LIST_##COUNT "}, " OPERANDS   \
-               ", add, 1, 1" TAIL ";\n}" : FUSEDOPS_SUMS_##COUNT(0) : "r"(int{add}), __VA_ARGS__)
+               ", add, 1, 1" TAIL ";\n}" : FUSEDOPS_ACC_##COUNT(0) : "r"(int{add}), __VA_ARGS__)
 
 #define FUSEDOPS_WGMMA_ANY(N, COUNT, OPERANDS, TRANSPOSES, ...)                                         \
   if constexpr (kInput == Input::kFloat16)                                                              \
@@ -83,7 +83,7 @@ struct Wgmma;
   if constexpr (kInput == Input::kE4M3)                                                                 \
     FUSEDOPS_WGMMA_ASM(N, COUNT, "k32.f32.e4m3.e4m3", COUNT, OPERANDS, "", __VA_ARGS__)
 
-// COUNT is the number of sums in a thread, and P1 to P5 number the operands that follow them and the flag.
+// COUNT is the number of accumulators in a thread, and P1 to P5 number the operands that follow them and the flag.
 #define FUSEDOPS_WGMMA(N, COUNT, P1, P2, P3, P4, P5)                                                    \
   template <>                                                                                           \
   struct Wgmma<N> {                                                                                     \

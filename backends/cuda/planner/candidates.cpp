@@ -27,7 +27,7 @@ bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
 
 bool within_limits(const Mapping& m, const Card& card) {
   const double groups = m.signature.grouped() ? m.signature.batch * m.col_tiles : 0;
-  const double scratch_limit = 2 * (m.left_bytes + m.right_bytes + m.out_bytes) + (30 << 20);
+  const double scratch_limit = 2 * (m.a_bytes + m.b_bytes + m.out_bytes) + (30 << 20);
   return (m.tiles + groups) * m.parts < kMaxUnits && m.presplit_bytes() / 4096 < kMaxUnits &&
          m.scratch_bytes(card) <= scratch_limit;
 }
@@ -38,14 +38,14 @@ int clusters_at_once(int size, const Card& card) {
 }
 
 // Ways to share out K, as (split, slices), when the tiles alone leave multiprocessors idle.
-std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card& card) {
+std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& card) {
   std::vector<std::pair<int, int>> cuts = {{1, 1}};
   if (whole.signature.has_offsets() || whole.spec.pingpong) return cuts;
-  const double room = card.multiprocessors * residents(whole.spec) / whole.tiles;
+  const double room = card.multiprocessors * blocks_per_sm(whole.spec) / whole.tiles;
   const int most = std::min(room, whole.blocks / (is_hopper(whole.spec) ? 1 : 2));
   const bool clusters = is_hopper(whole.spec) && whole.plan.multicast == 1;
   for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) {
-    if (whole.tiles <= clusters_at_once(split, card) * residents(whole.spec)) cuts.emplace_back(split, 1);
+    if (whole.tiles <= clusters_at_once(split, card) * blocks_per_sm(whole.spec)) cuts.emplace_back(split, 1);
   }
   if (whole.signature.quantized()) return cuts;
   for (int slices = most; !whole.signature.gated() && slices >= 2 && slices > most / 8; slices /= 2) {
@@ -56,12 +56,12 @@ std::vector<std::pair<int, int>> cuts_of_depth(const Mapping& whole, const Card&
 
 bool may_multicast(const Mapping& whole) {
   if (whole.spec.family == Family::kHopperSplit) return false;  // its limit is arithmetic
-  return is_hopper(whole.spec) && whole.spec.teams > 1 && !whole.signature.grouped() && whole.rows > whole.spec.rows &&
-         !whole.right_stays();
+  return is_hopper(whole.spec) && whole.spec.consumers > 1 && !whole.signature.grouped() &&
+         whole.rows > whole.spec.rows && !whole.b_stays();
 }
 
 bool may_stream(const Mapping& whole, const Card& card) {
-  const double wave = card.multiprocessors * residents(whole.spec), last_wave = std::fmod(whole.tiles, wave);
+  const double wave = card.multiprocessors * blocks_per_sm(whole.spec), last_wave = std::fmod(whole.tiles, wave);
   return is_hopper(whole.spec) && !whole.spec.pingpong && !whole.signature.has_offsets() &&
          whole.blocks >= kMaxStreamParts && last_wave > 0 && last_wave < 0.95 * wave && whole.blocks * wave < kMaxUnits;
 }
@@ -69,7 +69,7 @@ bool may_stream(const Mapping& whole, const Card& card) {
 // Tiles that run together should form a square, so that they share as much as they can in L2.
 int default_swizzle(const Mapping& m, const Card& card) {
   const double width = std::sqrt(double(card.multiprocessors) * m.spec.rows / m.spec.cols);
-  if (m.col_tiles <= width || m.right_stays() || m.tiles <= card.multiprocessors) return 1;
+  if (m.col_tiles <= width || m.b_stays() || m.tiles <= card.multiprocessors) return 1;
   return 2048 / (m.spec.rows * m.plan.multicast);
 }
 
@@ -101,7 +101,7 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
         const Mapping mapping{signature, whole};
         if (!is_hopper(spec) && is_col_dense(mapping.out)) continue;  // the portable kernel writes dense rows
         if (multicast > 1 && !may_multicast(mapping)) continue;
-        for (const auto& [split, slices] : cuts_of_depth(mapping, card)) {
+        for (const auto& [split, slices] : cuts_of_k(mapping, card)) {
           consider({kernel, swap, multicast, split, slices, 1, 0});
         }
         if (may_stream(mapping, card)) consider({kernel, swap, multicast, 1, 1, 1, 1});

@@ -27,7 +27,7 @@ struct Occupancy {
 
 Occupancy occupancy(const Mapping& m, const Card& card) {
   const double multiprocessors = card.multiprocessors * (m.plan.split > 2 ? 10.0 / 11 : 1);  // clusters leave gaps
-  const double slots = multiprocessors * residents(m.spec), units = m.tiles * m.parts;
+  const double slots = multiprocessors * blocks_per_sm(m.spec), units = m.tiles * m.parts;
   const double parts =
       m.plan.stream ? std::min<double>(slots / std::max(std::fmod(units, slots), 1.0), kMaxStreamParts) : 1;
   const double blocks = std::min(units * parts, slots);
@@ -49,19 +49,19 @@ struct Side {
   double packing;  // the share of its bytes that quantising leaves
 };
 
-Side side(const Mapping& m, bool is_right) {
-  const Layout now = is_right ? m.right : m.left, read = m.layout_as_read(is_right);
-  const int64_t bytes = (is_col_dense(read) ? (is_right ? m.cols : m.rows) : m.signature.k) * m.signature.input_bytes();
+Side side(const Mapping& m, bool is_b) {
+  const Layout now = is_b ? m.b : m.a, read = m.layout_as_read(is_b);
+  const int64_t bytes = (is_col_dense(read) ? (is_b ? m.cols : m.rows) : m.signature.k) * m.signature.input_bytes();
   const Kind kind = m.signature.kind;
-  const double packing = kind == Kind::kFp8 || (kind == Kind::kInt8 && !is_right) ? 0.51
-                         : kind == Kind::kInt4 && !is_right                       ? 0.27
-                                                                                  : 1;
-  const bool in_own_order = packing < 1 || (is_right && m.spec.family == Family::kHopperSplit);
+  const double packing = kind == Kind::kFp8 || (kind == Kind::kInt8 && !is_b) ? 0.51
+                         : kind == Kind::kInt4 && !is_b                       ? 0.27
+                                                                              : 1;
+  const bool in_own_order = packing < 1 || (is_b && m.spec.family == Family::kHopperSplit);
   return {is_col_dense(read),
           !is_aligned(read),
           !in_own_order && (read == now ? bytes : repacked_pitch(bytes)) % 128 != 0,
           double(bytes),
-          is_col_dense(read) != is_col_dense(now) ? m.repacked_bytes(is_right) : 0,
+          is_col_dense(read) != is_col_dense(now) ? m.repacked_bytes(is_b) : 0,
           packing};
 }
 
@@ -71,8 +71,8 @@ double col_fill(const Mapping& m) { return std::min(m.cols * (m.signature.gated(
 // What a block of K costs on its way from L2, in bytes of a plain load.
 double block_traffic(const Mapping& m, const Side& operand, double extent) {
   if (!is_hopper(m.spec)) {
-    const double depth = std::min<double>(m.signature.k * m.signature.input_bytes(), m.block_bytes);
-    return extent * depth * 1.88 * (1 + 0.224 * operand.off_lines);
+    const double k = std::min<double>(m.signature.k * m.signature.input_bytes(), m.block_bytes);
+    return extent * k * 1.88 * (1 + 0.224 * operand.off_lines);
   }
   // The TMA unit's time goes by rows, and those that it must fill in take longer.
   const double rows = operand.col_dense ? std::ceil(extent * m.signature.input_bytes() / 128) * m.block_bytes /
@@ -83,49 +83,51 @@ double block_traffic(const Mapping& m, const Side& operand, double extent) {
 }
 
 // One block of K of one tile: its arithmetic, or its way from L2.
-double block_time(const Mapping& m, const Card& card, const Side& left, const Side& right, double active) {
+double block_time(const Mapping& m, const Card& card, const Side& a, const Side& b, double active) {
   const KernelSpec& spec = m.spec;
   double math = spec.costs.block * (1 + 0.203 * active / card.multiprocessors);  // a busy card lowers its clock
   if (is_hopper(spec)) {
-    math *= 1 + 0.00963 * (left.col_dense + right.col_dense);
-    // Multicast ties two blocks' pipelines together, which pays only if the right operand is large.
-    if (m.plan.multicast > 1) math *= m.right_bytes / m.signature.batch < 2e6 ? 1.22 : 1.07;
+    math *= 1 + 0.00963 * (a.col_dense + b.col_dense);
+    // Multicast ties two blocks' pipelines together, which pays only if B is large.
+    if (m.plan.multicast > 1) math *= m.b_bytes / m.signature.batch < 2e6 ? 1.22 : 1.07;
     if (m.plan.stream)
       math *= 1 + 0.0148 * std::min(1.0, card.multiprocessors / m.tiles);  // its tiles share less in L2
-    if (m.signature.kind == Kind::kInt8) math *= 0.822 * m.block_bytes / spec.depth;
-    if (left.unaligned) math += spec.family == Family::kHopperSplit ? 1.5 : 0.758;  // the copiers
+    if (m.signature.kind == Kind::kInt8) math *= 0.822 * m.block_bytes / spec.k_bytes;
+    if (a.unaligned) math += spec.family == Family::kHopperSplit ? 1.5 : 0.758;  // the copiers
   } else if (spec.stages > 0) {
-    math *= (1 + 0.347 * (left.unaligned + right.unaligned)) * (m.signature.tf32 ? 0.564 : 1);
+    math *= (1 + 0.347 * (a.unaligned + b.unaligned)) * (m.signature.tf32 ? 0.564 : 1);
   } else {
-    math *= 1 + 0.451 * ((left.unaligned || left.col_dense) + (right.unaligned || right.col_dense));
-    math *= 0.253 + 0.506 * std::min(1.0, double(m.signature.k) * m.signature.input_bytes() / spec.depth);
+    math *= 1 + 0.451 * ((a.unaligned || a.col_dense) + (b.unaligned || b.col_dense));
+    math *= 0.253 + 0.506 * std::min(1.0, double(m.signature.k) * m.signature.input_bytes() / spec.k_bytes);
     if (spec.family == Family::kPortableFloat && card.capability != 90) math *= 2;  // float64 at half Hopper's rate
   }
   const bool splits = spec.family == Family::kHopperSplit;
-  const double right_traffic = splits ? spec.cols * spec.depth : block_traffic(m, right, spec.cols * col_fill(m));
-  const double reloads = m.right_stays() ? std::min(1.0, 2.57 * active / m.tiles) : 1;
-  const double traffic = block_traffic(m, left, spec.rows * (splits ? 1 : row_fill(m))) +
-                         right_traffic * reloads * (m.plan.multicast > 1 ? 0.52 : 1);
+  const double b_traffic = splits ? spec.cols * spec.k_bytes : block_traffic(m, b, spec.cols * col_fill(m));
+  const double reloads = m.b_stays() ? std::min(1.0, 2.57 * active / m.tiles) : 1;
+  const double traffic = block_traffic(m, a, spec.rows * (splits ? 1 : row_fill(m))) +
+                         b_traffic * reloads * (m.plan.multicast > 1 ? 0.52 : 1);
   const double feed = traffic * (1 / 9.73e5 + active / 1.61e7);
   return soft_max(math, feed, 2.88);
 }
 
-// The least time from one block of K to the next, however idle the multiprocessor: its loader's, and memory's latency.
-double block_latency(const Mapping& m, const Side& left, const Side& right) {
-  if (m.spec.stages == 0) return 0.779 * (1 + 0.073 * (left.unaligned + right.unaligned));
+// The least time from one block of K to the next, however idle the multiprocessor: its producer's, and memory's
+// latency.
+double block_latency(const Mapping& m, const Side& a, const Side& b) {
+  if (m.spec.stages == 0) return 0.779 * (1 + 0.073 * (a.unaligned + b.unaligned));
   if (!is_hopper(m.spec)) return 0.449;
-  const double boxes = left.col_dense * m.spec.rows * row_fill(m) * m.signature.input_bytes() / 128;
+  const double boxes = a.col_dense * m.spec.rows * row_fill(m) * m.signature.input_bytes() / 128;
   return (m.spec.family == Family::kHopper ? 0.0271 : 0.293) + 0.0111 * boxes +
-         0.899 / m.spec.stages * (1 + 0.0181 * (left.off_lines + right.off_lines));
+         0.899 / m.spec.stages * (1 + 0.0181 * (a.off_lines + b.off_lines));
 }
 
 // How much longer than the kernel's quickest epilogue this one takes.
 double epilogue_factor(const Mapping& m) {
   Signature s = m.signature;
   Layout out = m.out;
-  if (m.plan.slices > 1) s.epilogue = {}, s.epilogue.has_terms = false, s.output = DType::kFloat32, out = Layout::kRow;
+  if (m.plan.slices > 1)
+    s.epilogue = {}, s.epilogue.has_vectors = false, s.output = DType::kFloat32, out = Layout::kRow;
   const hopper::Unrolled form{s.epilogue.activation, hopper::store_for(out),
-                              lie_along_rows(s.epilogue.has_terms, m.plan.swap, out), s.epilogue.saves_preactivation,
+                              lie_along_rows(s.epilogue.has_vectors, m.plan.swap, out), s.epilogue.saves_preactivation,
                               s.gated()};
   const bool is_linear = form.activation == Activation::kPRelu || form.activation == Activation::kRelu;
   const double factor = (s.output_bytes() == 4 ? 1.05 : 1) * (is_linear ? 1 : 1.27) *
@@ -146,24 +148,23 @@ double crowding_time(const Mapping& m, const Side& operand, double loads) {
 }
 
 // Streamed tiles that share an operand reach its parts at different times, so what L2 cannot hold is read again.
-double reread_bytes(const Mapping& m, const Card& card, double left_bytes, double right_bytes) {
-  const double streamed = m.plan.stream * std::fmod(m.tiles, card.multiprocessors * residents(m.spec)) / m.tiles;
+double reread_bytes(const Mapping& m, const Card& card, double a_bytes, double b_bytes) {
+  const double streamed = m.plan.stream * std::fmod(m.tiles, card.multiprocessors * blocks_per_sm(m.spec)) / m.tiles;
   return 0.227 * streamed *
-         (std::max(left_bytes - kCacheBytes, 0.0) * (m.col_tiles - 1) +
-          std::max(right_bytes - kCacheBytes, 0.0) * (m.row_tiles / m.plan.multicast - 1));
+         (std::max(a_bytes - kCacheBytes, 0.0) * (m.col_tiles - 1) +
+          std::max(b_bytes - kCacheBytes, 0.0) * (m.row_tiles / m.plan.multicast - 1));
 }
 
-double memory_time(const Mapping& m, const Card& card, const Side& left, const Side& right) {
-  const double left_bytes = m.left_bytes * left.packing, right_bytes = m.right_bytes * right.packing;
+double memory_time(const Mapping& m, const Card& card, const Side& a, const Side& b) {
+  const double a_bytes = m.a_bytes * a.packing, b_bytes = m.b_bytes * b.packing;
   const double written =
       0.901 * (is_aligned(m.out) ? 1 : 1.88) * m.out_bytes * (1 + m.signature.epilogue.saves_preactivation);
   // Streamed tiles drift apart along K, so neighbours no longer read the same pages of memory together.
-  const double scatter = 1 + 0.0653 * (m.plan.stream && (left.col_dense || right.col_dense));
+  const double scatter = 1 + 0.0653 * (m.plan.stream && (a.col_dense || b.col_dense));
   // Tiles that lie side by side in a dense column share the cache lines at their edges, if they meet in time.
-  const double shared_lines = 0.0569 * (left.col_dense * left.off_lines * left_bytes * 64 / m.spec.rows +
-                                        right.col_dense * right.off_lines * right_bytes * 64 / m.spec.cols);
-  return (left_bytes + right_bytes + shared_lines + reread_bytes(m, card, left_bytes, right_bytes) + written) /
-         kMemoryRate * scatter;
+  const double shared_lines = 0.0569 * (a.col_dense * a.off_lines * a_bytes * 64 / m.spec.rows +
+                                        b.col_dense * b.off_lines * b_bytes * 64 / m.spec.cols);
+  return (a_bytes + b_bytes + shared_lines + reread_bytes(m, card, a_bytes, b_bytes) + written) / kMemoryRate * scatter;
 }
 
 double join_time(const Mapping& m, double stream_parts) {
@@ -187,32 +188,32 @@ double preparing_time(const Mapping& m, double transposed_bytes) {
 
 double modelled_time(const Mapping& m, const Card& card) {
   const auto [blocks, active, turns, load, stream_parts] = occupancy(m, card);
-  const Side left = side(m, false), right = side(m, true);
-  const double depth = std::ceil(m.blocks / m.parts), products = depth * block_time(m, card, left, right, active);
+  const Side a = side(m, false), b = side(m, true);
+  const double k = std::ceil(m.blocks / m.parts), products = k * block_time(m, card, a, b, active);
   const double factor = epilogue_factor(m), last_finish = factor * m.spec.costs.last_finish,
                finish = factor * m.spec.costs.finish;
   const double working = m.spec.pingpong ? load * std::max(products + finish, (products + last_finish) / 2)
                                          : load * products + (std::ceil(load - 1e-9) - 1) * finish;
-  const double waiting = turns * (depth * block_latency(m, left, right) + (is_hopper(m.spec) ? 0.276 : 0.67));
-  const double busy = soft_max(working, waiting, 1.72), memory = memory_time(m, card, left, right);
+  const double waiting = turns * (k * block_latency(m, a, b) + (is_hopper(m.spec) ? 0.276 : 0.67));
+  const double busy = soft_max(working, waiting, 1.72), memory = memory_time(m, card, a, b);
   double time = m.spec.costs.start + soft_max(busy, memory,
-                                              m.spec.pingpong         ? 3.24
-                                              : residents(m.spec) > 1 ? 3.98
-                                                                      : 2.76);
+                                              m.spec.pingpong             ? 3.24
+                                              : blocks_per_sm(m.spec) > 1 ? 3.98
+                                                                          : 2.76);
   time += last_finish + join_time(m, stream_parts) + (m.plan.multicast > 1 ? 0.0947 : 0);
   // Each thread block walks through the offsets of the groups.
   if (m.signature.grouped())
     time += m.signature.batch * (is_hopper(m.spec) ? 0.0735 : 0.0456 * std::ceil(m.tiles / blocks));
   // Room for a second block lets the next kernel start early, and fetch its first operands meanwhile.
-  if (residents(m.spec) > 1 && blocks > card.multiprocessors)
+  if (blocks_per_sm(m.spec) > 1 && blocks > card.multiprocessors)
     time += is_hopper(m.spec) ? 0.116 + std::min(0.0564 * memory, 0.771) : 0.177;
   time += (is_hopper(m.spec) ? 0.34 : 0.329) * active / card.multiprocessors;  // the last block starts later
-  if (is_hopper(m.spec)) time += crowding_time(m, left, m.col_tiles);
+  if (is_hopper(m.spec)) time += crowding_time(m, a, m.col_tiles);
   if (m.spec.family == Family::kHopper) {
-    const double loads = m.right_stays() ? std::min(m.row_tiles, blocks / m.col_tiles) : m.row_tiles;
-    time += crowding_time(m, right, loads / m.plan.multicast);
+    const double loads = m.b_stays() ? std::min(m.row_tiles, blocks / m.col_tiles) : m.row_tiles;
+    time += crowding_time(m, b, loads / m.plan.multicast);
   }
-  return time + preparing_time(m, left.transposed_bytes + right.transposed_bytes);
+  return time + preparing_time(m, a.transposed_bytes + b.transposed_bytes);
 }
 
 }  // namespace fusedops

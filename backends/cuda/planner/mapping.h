@@ -16,14 +16,14 @@ struct Mapping {
   const KernelSpec& spec = kKernels[plan.kernel];
 
   double rows = plan.swap ? signature.n : signature.m, cols = plan.swap ? signature.m : signature.n;
-  Layout left = plan.swap ? transposed(signature.b) : signature.a;
-  Layout right = plan.swap ? signature.a : transposed(signature.b);
+  Layout a = plan.swap ? transposed(signature.b) : signature.a;
+  Layout b = plan.swap ? signature.a : transposed(signature.b);
   Layout out = plan.swap ? transposed(signature.out) : signature.out;
   double batch = signature.grouped() ? 1 : signature.batch;
-  double right_count = signature.batch * (signature.gated() ? 2 : 1);
+  double b_count = signature.batch * (signature.gated() ? 2 : 1);
 
-  double left_bytes = batch * rows * signature.k * signature.input_bytes();
-  double right_bytes = right_count * cols * signature.k * signature.input_bytes();
+  double a_bytes = batch * rows * signature.k * signature.input_bytes();
+  double b_bytes = b_count * cols * signature.k * signature.input_bytes();
   double out_bytes = batch * rows * cols * signature.output_bytes();
 
   // Groups are taken to be of equal size, give or take.
@@ -33,38 +33,38 @@ struct Mapping {
           : std::ceil(rows / (spec.rows * plan.multicast)) * plan.multicast;
   double col_tiles = std::ceil(cols / (signature.gated() ? spec.cols / 2 : spec.cols));
   double tiles = batch * row_tiles * col_tiles;
-  int block_bytes = signature.kind == Kind::kInt8 ? 2 * integer_stage_depth(spec.depth / 2, 8) : spec.depth;
+  int block_bytes = signature.kind == Kind::kInt8 ? 2 * integer_block_k(spec.k_bytes / 2, 8) : spec.k_bytes;
   double blocks = std::ceil(double(signature.k) * signature.input_bytes() / block_bytes);  // of K
   int parts = plan.split * plan.slices;
 
-  // Whether each thread block can keep to one column of tiles, and so keep its right operand in shared memory.
-  bool right_stays() const { return col_tiles <= 8 && right_may_stay(spec, plan, blocks, signature.batch == 1); }
+  // Whether each thread block can keep to one column of tiles, and so keep its B operand in shared memory.
+  bool b_stays() const { return col_tiles <= 8 && b_may_stay(spec, plan, blocks, signature.batch == 1); }
 
   // The layout in which the kernel reads an operand. A change means a repacking pass.
-  Layout layout_as_read(bool is_right) const {
-    const Layout now = is_right ? right : left;
-    if (!is_hopper(spec) || (is_right && spec.family == Family::kHopperSplit)) return now;
+  Layout layout_as_read(bool is_b) const {
+    const Layout now = is_b ? b : a;
+    if (!is_hopper(spec) || (is_b && spec.family == Family::kHopperSplit)) return now;
     // The copiers are slower than the TMA unit, so an operand that is read many times is worth a pass.
     const bool in_words = plan.swap ? signature.b_in_words : signature.a_in_words;
-    if (!is_right && has_copiers(spec) && in_words && col_tiles <= 2 && !signature.grouped()) return now;
+    if (!is_b && has_copiers(spec) && in_words && col_tiles <= 2 && !signature.grouped()) return now;
     // wgmma transposes 16-bit operands in whole slabs; TF32 ones only by way of registers, which suits no ping-pong.
-    const bool may_be_col = is_right ? !signature.tf32 && spec.cols >= 64 : !(signature.tf32 && spec.pingpong);
+    const bool may_be_col = is_b ? !signature.tf32 && spec.cols >= 64 : !(signature.tf32 && spec.pingpong);
     return is_col_dense(now) && may_be_col ? Layout::kCol : Layout::kRow;
   }
 
-  double repacked_bytes(bool is_right) const {
-    const Layout now = is_right ? right : left, wanted = layout_as_read(is_right);
+  double repacked_bytes(bool is_b) const {
+    const Layout now = is_b ? b : a, wanted = layout_as_read(is_b);
     if (now == wanted) return 0;
-    double outer = is_right ? cols : rows, inner = signature.k;
+    double outer = is_b ? cols : rows, inner = signature.k;
     if (wanted == Layout::kCol) std::swap(outer, inner);
-    return (is_right ? right_count : batch) * outer * repacked_pitch(inner * signature.input_bytes());
+    return (is_b ? b_count : batch) * outer * repacked_pitch(inner * signature.input_bytes());
   }
   double presplit_bytes() const {
     return spec.family == Family::kHopperSplit ? signature.batch * col_tiles * blocks * spec.cols * 260 : 0;
   }
   double slice_bytes() const { return plan.slices > 1 ? plan.slices * batch * rows * std::ceil(cols / 4) * 16 : 0; }
   double stream_bytes(const Card& card) const {
-    return plan.stream * card.multiprocessors * residents(spec) * (spec.rows * spec.cols * 4.0 + 128);
+    return plan.stream * card.multiprocessors * blocks_per_sm(spec) * (spec.rows * spec.cols * 4.0 + 128);
   }
   double scratch_bytes(const Card& card) const {
     return repacked_bytes(false) + repacked_bytes(true) + presplit_bytes() + slice_bytes() + stream_bytes(card);

@@ -27,28 +27,28 @@ std::string format(const char* pattern, Values... values) {
 }
 
 Kind kind_of(const Job& job) {
-  if (job.groups_along_depth) return Kind::kGroupedOuter;
-  if (job.offsets) return job.right.up ? Kind::kGroupedGated : Kind::kGrouped;
-  return job.right.up ? Kind::kGated : Kind::kPlain;
+  if (job.groups_along_k) return Kind::kGroupedOuter;
+  if (job.offsets) return job.b.up ? Kind::kGroupedGated : Kind::kGrouped;
+  return job.b.up ? Kind::kGated : Kind::kPlain;
 }
 
 }  // namespace
 
 Signature signature_of(const Job& job) {
-  return {job.left.dtype,
+  return {job.a.dtype,
           job.epilogue.out.dtype,
           job.tf32,
           job.offsets ? job.groups : job.batch,
-          job.left.extent,
-          job.right.extent,
-          job.groups_along_depth ? (job.depth + job.groups - 1) / job.groups : job.depth,
-          job.left.layout,
-          transposed(job.right.layout),
+          job.a.extent,
+          job.b.extent,
+          job.groups_along_k ? (job.k + job.groups - 1) / job.groups : job.k,
+          job.a.layout,
+          transposed(job.b.layout),
           job.out_layout,
           kind_of(job),
           EpilogueTraits::of(job.epilogue),
-          job.left.in_words,
-          job.right.in_words};
+          job.a.in_words,
+          job.b.in_words};
 }
 
 std::string to_text(const Signature& s) {

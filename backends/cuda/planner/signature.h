@@ -15,10 +15,10 @@ enum class Kind : int32_t { kPlain, kGated, kGrouped, kGroupedGated, kGroupedOut
 // What of an epilogue bears on its time.
 struct EpilogueTraits {
   Activation activation = Activation::kPRelu;
-  bool has_terms = true, adds_c = false, saves_preactivation = false;
+  bool has_vectors = true, adds_c = false, saves_preactivation = false;
 
   static EpilogueTraits of(const Epilogue& epilogue) {
-    return {epilogue.activation, fusedops::has_terms(epilogue), epilogue.c.data != nullptr,
+    return {epilogue.activation, fusedops::has_vectors(epilogue), epilogue.c.data != nullptr,
             epilogue.preactivation != nullptr};
   }
 };
@@ -49,7 +49,7 @@ struct Signature {
   int output_bytes() const { return output == DType::kFloat32 ? 4 : 2; }
 
   auto fields() const {
-    return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, epilogue.activation, epilogue.has_terms,
+    return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, epilogue.activation, epilogue.has_vectors,
                     epilogue.adds_c, epilogue.saves_preactivation, a_in_words, b_in_words);
   }
   bool operator<(const Signature& other) const { return fields() < other.fields(); }

@@ -10,16 +10,16 @@ namespace fusedops::portable {
 template <typename T, int kIndex>
 class Staged {
   using W = Warps<kIndex>;
-  static constexpr int kStages = kKernels[kIndex].stages, kDepth = kKernels[kIndex].depth / sizeof(T);
+  static constexpr int kStages = kKernels[kIndex].stages, kBlockK = kKernels[kIndex].k_bytes / sizeof(T);
   static constexpr int kDown = W::kDown, kAcross = W::kAcross;
-  static constexpr int kStepDepth = 32 / sizeof(T), kSteps = kDepth / kStepDepth / W::kTeams;
-  using Left = TileLoader<T, W::kRows, kDepth>;
-  using Right = TileLoader<T, W::kCols, kDepth>;
-  template <typename Sum>
-  using Sums = typename W::template Sums<Sum>;
+  static constexpr int kStepK = 32 / sizeof(T), kSteps = kBlockK / kStepK / W::kKSlices;
+  using ALoader = TileLoader<T, W::kRows, kBlockK>;
+  using BLoader = TileLoader<T, W::kCols, kBlockK>;
+  template <typename Accumulator>
+  using Accumulators = typename W::template Accumulators<Accumulator>;
 
   struct Stage {
-    T left[Left::kElements], right[Right::kElements];
+    T a[ALoader::kElements], b[BLoader::kElements];
   };
 
  public:
@@ -29,10 +29,10 @@ class Staged {
       : job_(job),
         tile_(tile),
         shared_(shared),
-        left_(job.left, tile.batch, tile.row, tile.row_end, job.depth),
-        right_(job.right, tile.right_batch, tile.col, job.right.extent, job.depth) {}
+        a_(job.a, tile.batch, tile.row, tile.row_end, job.k),
+        b_(job.b, tile.b_batch, tile.col, job.b.extent, job.k) {}
 
-  // Leaves the teams' sums in shared memory, in place of the stages.
+  // Leaves the slices' accumulators in shared memory, in place of the stages.
   __device__ void multiply() const {
     if constexpr (sizeof(T) == 2) {
       multiply_halves();
@@ -42,7 +42,7 @@ class Staged {
   }
 
  private:
-  static __device__ int step_depth(int step) { return (step * W::kTeams + W::team()) * kStepDepth; }
+  static __device__ int step_k(int step) { return (step * W::kKSlices + W::k_slice()) * kStepK; }
 
   // Runs `multiply` on each stage. Gives up, in every thread alike, once it has returned false in any.
   template <typename Multiply>
@@ -53,45 +53,45 @@ class Staged {
     for (int ahead = 0; ahead < tile_.blocks + kStages - 1; ++ahead) {
       const int block = ahead - (kStages - 1);
       if (block >= 0) {
-        await_copies<kStages - 2>();
+        cp_async_wait<kStages - 2>();
         if (__syncthreads_or(!sound)) break;
       }
       if (ahead < tile_.blocks) {
-        left_.load(stages[ahead % kStages].left, tile_.first_block + ahead);
-        right_.load(stages[ahead % kStages].right, tile_.first_block + ahead);
+        a_.load(stages[ahead % kStages].a, tile_.first_block + ahead);
+        b_.load(stages[ahead % kStages].b, tile_.first_block + ahead);
       }
-      commit_copies();
+      cp_async_commit();
       if (block >= 0) sound = multiply(stages[block % kStages]);
     }
-    await_copies<0>();
+    cp_async_wait<0>();
     return !__syncthreads_or(!sound);
   }
 
-  // A 16x16 piece of a 16-bit tile: rows 0-7 then rows 8-15 of the first eight depths, then the same for the rest.
+  // A 16x16 piece of a 16-bit tile: rows 0-7 then rows 8-15 of the first eight values of K, then the same for the rest.
   template <typename Loader>
-  static __device__ void load_piece(uint32_t (&piece)[4], const Loader& loader, const T* tile, int row, int depth) {
-    row += W::lane() / 8 % 2 * 8, depth += W::lane() / 16 * 8;
-    (loader.col_dense() ? depth : row) += W::lane() % 8;
-    load_matrices(piece, tile + loader.index(row, depth), loader.col_dense());
+  static __device__ void load_piece(uint32_t (&piece)[4], const Loader& loader, const T* tile, int row, int k) {
+    row += W::lane() / 8 % 2 * 8, k += W::lane() / 16 * 8;
+    (loader.col_dense() ? k : row) += W::lane() % 8;
+    ldmatrix(piece, tile + loader.index(row, k), loader.col_dense());
   }
 
   __device__ void multiply_halves() const {
-    Sums<float> sums = {};
+    Accumulators<float> acc = {};
     for_each_stage([&](const Stage& stage) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         uint32_t a[kDown][4], b[kAcross / 2][4];
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) load_piece(a[i], left_, stage.left, W::row() + 16 * i, step_depth(step));
+        for (int i = 0; i < kDown; ++i) load_piece(a[i], a_, stage.a, W::row() + 16 * i, step_k(step));
 #pragma unroll
         for (int j = 0; j < kAcross / 2; ++j) {
-          load_piece(b[j], right_, stage.right, W::col() + 16 * j, step_depth(step));
+          load_piece(b[j], b_, stage.b, W::col() + 16 * j, step_k(step));
         }
-        W::for_each_mma([&](int i, int j) { mma<T>(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]); });
+        W::for_each_mma([&](int i, int j) { mma<T>(acc[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]); });
       }
       return true;
     });
-    W::share(shared_, sums);
+    W::share(shared_, acc);
   }
 
   // One step's fragments of float32 tiles, each value passed through `convert`.
@@ -103,31 +103,31 @@ class Staged {
   template <typename Value, typename Convert>
   __device__ __forceinline__ Fragments<Value> load_floats(const Stage& stage, int step, Convert convert) const {
     Fragments<Value> result;
-    const T* left = stage.left + left_.index(W::row() + W::lane() / 4, step_depth(step) + W::lane() % 4);
-    const T* right = stage.right + right_.index(W::col() + W::lane() / 4, step_depth(step) + W::lane() % 4);
+    const T* a = stage.a + a_.index(W::row() + W::lane() / 4, step_k(step) + W::lane() % 4);
+    const T* b = stage.b + b_.index(W::col() + W::lane() / 4, step_k(step) + W::lane() % 4);
 #pragma unroll
     for (int i = 0; i < 4 * kDown; ++i) {
-      result.a[i / 4][i % 4] = convert(left[left_.index(i / 4 * 16 + i % 2 * 8, i / 2 % 2 * 4)]);
+      result.a[i / 4][i % 4] = convert(a[a_.index(i / 4 * 16 + i % 2 * 8, i / 2 % 2 * 4)]);
     }
 #pragma unroll
-    for (int j = 0; j < 2 * kAcross; ++j) result.b[j / 2][j % 2] = convert(right[right_.index(j / 2 * 8, j % 2 * 4)]);
+    for (int j = 0; j < 2 * kAcross; ++j) result.b[j / 2][j % 2] = convert(b[b_.index(j / 2 * 8, j % 2 * 4)]);
     return result;
   }
 
   // Three TF32 products stand for one of float32. Returns false if a value's magnitude rules that out.
   __device__ bool multiply_split() const {
-    Sums<float> sums = {}, small = {};
+    Accumulators<float> acc = {}, small = {};
     Magnitudes magnitudes;
     const bool sound = for_each_stage([&](const Stage& stage) {
       if (job_.tf32) {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           const auto f = load_floats<uint32_t>(stage, step, round_to_tf32);
-          W::for_each_mma([&](int i, int j) { mma<float>(sums[i][j], f.a[i], f.b[j][0], f.b[j][1]); });
+          W::for_each_mma([&](int i, int j) { mma<float>(acc[i][j], f.a[i], f.b[j][0], f.b[j][1]); });
         }
         return true;
       }
-      Sums<float> large = {};  // tensor cores truncate as they add, so only one stage is summed in them
+      Accumulators<float> large = {};  // tensor cores truncate as they add, so only one stage is summed in them
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const auto rounded = [](float x) { return (__float_as_uint(x) + 0x1000) & 0xffffe000; };
@@ -140,39 +140,39 @@ class Staged {
         W::for_each_mma([&](int i, int j) { mma<float>(large[i][j], high.a[i], high.b[j][0], high.b[j][1]); });
         W::for_each_mma([&](int i, int j) { mma<float>(small[i][j], high.a[i], low.b[j][0], low.b[j][1]); });
       }
-      add(sums, large);
+      add(acc, large);
       return !magnitudes.any_extreme();
     });
-    add(sums, small);
-    if (sound) W::share(shared_, sums);
+    add(acc, small);
+    if (sound) W::share(shared_, acc);
     return sound;
   }
 
   __device__ void multiply_float64() const {
-    Sums<double> sums = {};
+    Accumulators<double> acc = {};
     for_each_stage([&](const Stage& stage) {
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step) {
         const auto f = load_floats<double>(stage, step, [](float x) { return double{x}; });
-        W::for_each_mma([&](int i, int j) { mma_float64(sums[i][j], f.a[i], f.b[j]); });
+        W::for_each_mma([&](int i, int j) { mma_float64(acc[i][j], f.a[i], f.b[j]); });
       }
       return true;
     });
-    W::share(shared_, sums);
+    W::share(shared_, acc);
   }
 
-  static __device__ __forceinline__ void add(Sums<float>& sums, const Sums<float>& part) {
+  static __device__ __forceinline__ void add(Accumulators<float>& acc, const Accumulators<float>& part) {
     W::for_each_mma([&](int i, int j) {
 #pragma unroll
-      for (int e = 0; e < 4; ++e) sums[i][j][e] += part[i][j][e];
+      for (int e = 0; e < 4; ++e) acc[i][j][e] += part[i][j][e];
     });
   }
 
   const Job& job_;
   const Tile& tile_;
   void* const shared_;
-  const Left left_;
-  const Right right_;
+  const ALoader a_;
+  const BLoader b_;
 };
 
 }  // namespace fusedops::portable

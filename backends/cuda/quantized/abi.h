@@ -23,17 +23,17 @@ struct PackedSizes {
   constexpr PackedSizes(Encoding encoding, int group_size, int64_t k, int64_t n) {
     const auto padded = [](int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; };
     if (encoding == Encoding::kFp8) {
-      depth = padded(k, 128), strips = padded(n, kFp8Strip) / kFp8Strip;
-      code_bytes = depth * n;
-      strip_scale_bytes = (depth / 32 + kFp8Strip) * 4;
+      k = padded(k, 128), strips = padded(n, kFp8Strip) / kFp8Strip;
+      code_bytes = k * n;
+      strip_scale_bytes = (k / 32 + kFp8Strip) * 4;
     } else {
-      depth = padded(k, 64), strips = padded(n, kIntegerStrip) / kIntegerStrip;
-      code_bytes = depth * strips * kIntegerStrip / (encoding == Encoding::kInt4 ? 2 : 1);
+      k = padded(k, 64), strips = padded(n, kIntegerStrip) / kIntegerStrip;
+      code_bytes = k * strips * kIntegerStrip / (encoding == Encoding::kInt4 ? 2 : 1);
       strip_scale_bytes = (group_size ? padded(k, 256) / group_size : 1) * kGroupBytes;
     }
   }
 
-  int64_t depth = 0, strips = 0, code_bytes = 0, strip_scale_bytes = 0;
+  int64_t k = 0, strips = 0, code_bytes = 0, strip_scale_bytes = 0;
 };
 
 }  // namespace fusedops

@@ -1,6 +1,6 @@
 // The mainloop for e4m3 operands. The tensor cores keep only about 14 bits of a sum, so they multiply one group of K at
-// a time, and each group's product is scaled as it is added to the float32 sums. A strip of the weight shares its
-// group scales, which makes that one multiply-add a value; the columns' own scales come once, at the end.
+// a time, and each group's product is scaled as it is added to the float32 accumulators. A strip of the weight shares
+// its group scales, which makes that one multiply-add a value; the columns' own scales come once, at the end.
 #pragma once
 
 #include "../hopper/kernel.cuh"
@@ -16,8 +16,8 @@ struct Fp8 {
   static constexpr bool kSwapped = is_swapped_fp8(S::kCols);  // the weight lies along the tile's rows
   static constexpr int kTokens = kSwapped ? S::kCols : S::kRows, kColumns = kSwapped ? S::kRows : S::kCols;
   static constexpr int kStrips = ceil_div(kColumns, kStrip), kWidth = kSwapped ? S::kCols : kStrip;  // of one product
-  static constexpr int kRowBytes = S::kRows * kFp8Depth;
-  static constexpr int kLeftBytes = kRowBytes + S::kCols * kFp8Depth, kRightBytes = 0;  // nothing stays
+  static constexpr int kRowBytes = S::kRows * kFp8BlockK;
+  static constexpr int kABytes = kRowBytes + S::kCols * kFp8BlockK, kBBytes = 0;  // nothing stays
   static_assert(S::kBlocks == 1 && !S::kPingPong && (!kSwapped || kStrips == 1));
 
   struct alignas(16) Scales {
@@ -26,8 +26,8 @@ struct Fp8 {
     float of_column[kColumns];  // only in a tile's last stage
   };
   struct Operands {
-    OperandCopy left, right;  // they count pairs of codes
-    Fp8Rows a;
+    OperandCopy a, b;  // they count pairs of codes
+    Fp8Rows tokens;
     const float* weight_scales;
     int strips, steps;  // of the whole weight
     int prefetch_blocks;
@@ -35,12 +35,12 @@ struct Fp8 {
   };
 
   static __device__ void prefetch_maps(const Operands& operands, const Job&) {
-    prefetch_map(operands.left.map), prefetch_map(operands.right.map);
+    prefetch_tensormap(operands.a.map), prefetch_tensormap(operands.b.map);
   }
 
   // What is not loaded belongs to results that are never stored.
   // Lanes 0 and 1 have the codes. Lane 2 has the tokens' scales, and the next ones each strip's for steps and columns.
-  struct Loader {
+  struct Producer {
     const int lane = threadIdx.x % 32, strip = (lane - 3) >> 1;
     const bool has_tokens = lane == 2, has_steps = lane > 2 && lane % 2, has_columns = lane > 2 && !has_steps;
     const Operands& operands;
@@ -48,26 +48,26 @@ struct Fp8 {
     int blocks_left, token_bytes, strips;
     const float* source;
 
-    __device__ Loader(const Operands& operands, const Job&, bool to_pair, int rank)
-        : operands(operands), box(lane ? operands.right : operands.left, lane / 2, to_pair && lane, rank) {}
+    __device__ Producer(const Operands& operands, const Job&, bool to_pair, int rank)
+        : operands(operands), box(lane ? operands.b : operands.a, lane / 2, to_pair && lane, rank) {}
 
     __device__ void start(const Tile& tile) {
       const int row = tile.row, col = tile.col, token = kSwapped ? col : row,
                 first_strip = (kSwapped ? row : col) / kStrip;
       box.start(lane ? col : row, tile.first_block, 0);
       blocks_left = tile.blocks;
-      token_bytes = min(kTokens, max(operands.a.padded_rows - token, 0)) * 4;
+      token_bytes = min(kTokens, max(operands.tokens.padded_rows - token, 0)) * 4;
       strips = min(kStrips, operands.strips - first_strip);
-      source = has_tokens ? operands.a.scales + int64_t{tile.first_block} * operands.a.padded_rows + token
+      source = has_tokens ? operands.tokens.scales + int64_t{tile.first_block} * operands.tokens.padded_rows + token
                           : operands.weight_scales + int64_t{first_strip + strip} * (operands.steps + kStrip) +
                                 (has_steps ? tile.first_block * 4 : operands.steps + (kSwapped ? row % kStrip : 0));
     }
 
     __device__ __forceinline__ void fill(const StageFill& to) {
-      box.copy(!to.prefetch_only || lane == !kSwapped, to, to.left + lane * kRowBytes);
+      box.copy(!to.prefetch_only || lane == !kSwapped, to, to.a + lane * kRowBytes);
       if (to.prefetch_only) return;
       const int column_bytes = --blocks_left == 0 ? kColumns / kStrips * 4 : 0;
-      to.expect(operands.left.bytes + operands.right.bytes + token_bytes + strips * (16 + column_bytes));
+      to.expect(operands.a.bytes + operands.b.bytes + token_bytes + strips * (16 + column_bytes));
       const int bytes = has_tokens        ? token_bytes
                         : strip >= strips ? 0
                         : has_steps       ? 16
@@ -77,7 +77,7 @@ struct Fp8 {
                          : has_steps ? offsetof(Scales, of_step) + strip * 16
                                      : offsetof(Scales, of_column) + strip * kStrip * 4;
       if (bytes) to.copy_bytes(to.scales + offset, source, bytes);
-      source += has_tokens ? operands.a.padded_rows : has_steps ? 4 : 0;
+      source += has_tokens ? operands.tokens.padded_rows : has_steps ? 4 : 0;
     }
   };
 
@@ -92,34 +92,34 @@ struct Fp8 {
   // Adds the product of kSteps steps, from step `first` of the stage on.
   template <int kSteps>
   static __device__ __forceinline__ void add_group(const Consumer<Fp8>& consumer, uint32_t stage, int first,
-                                                   const Scales& scales, float (&sums)[S::kCols / 2]) {
-    const uint64_t left = describe(stage + consumer.team_row() * 128) + first * kDepthStep<false>;
+                                                   const Scales& scales, float (&acc)[S::kCols / 2]) {
+    const uint64_t a = smem_descriptor(stage + consumer.warpgroup_row() * 128) + first * kDescriptorStep<false>;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const uint64_t right = describe(stage + kRowBytes + strip * kStrip * 128) + first * kDepthStep<false>;
+      const uint64_t b = smem_descriptor(stage + kRowBytes + strip * kStrip * 128) + first * kDescriptorStep<false>;
       float product[kWidth / 2], factors[kWidth / 2];
-      begin_products();
+      wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        Wgmma<kWidth>::template from_shared<Input::kE4M3>(product, left + step * kDepthStep<false>,
-                                                          right + step * kDepthStep<false>, step > 0);
+        Wgmma<kWidth>::template from_shared<Input::kE4M3>(product, a + step * kDescriptorStep<false>,
+                                                          b + step * kDescriptorStep<false>, step > 0);
       }
-      commit_products();
+      wgmma_commit();
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
         factors[i] =
             scales.of_token[kSwapped ? col_of(consumer, i) : row_of(consumer, i)] * scales.of_step[strip][first];
       }
-      await_products<0>();
+      wgmma_wait<0>();
       pin(product);
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) sums[strip * kWidth / 2 + i] += product[i] * factors[i];
+      for (int i = 0; i < kWidth / 2; ++i) acc[strip * kWidth / 2 + i] += product[i] * factors[i];
     }
   }
 
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job&, Consumer<Fp8>& consumer,
-                                                  int blocks, typename S::Sums& all_sums) {
-    float (&sums)[S::kCols / 2] = all_sums[0];
+                                                  int blocks, typename S::Accumulators& all_acc) {
+    float (&acc)[S::kCols / 2] = all_acc[0];
     const auto finish_block = [&] {
       __syncwarp();
       consumer.release(consumer.stage);
@@ -128,51 +128,50 @@ struct Fp8 {
     const auto for_each_block = [&](auto add_block) {
 #pragma unroll 1
       for (;; finish_block()) {
-        const uint32_t stage = shared_address(consumer.await_stage());
+        const uint32_t stage = shared_address(consumer.wait_full());
         add_block(stage, consumer.shared.scales[consumer.stage]);
         if (--blocks == 0) break;
       }
     };
 #pragma unroll
-    for (float& sum : sums) sum = 0.0f;
+    for (float& sum : acc) sum = 0.0f;
     if (operands.short_groups) {
       for_each_block([&](uint32_t stage, const Scales& scales) {
 #pragma unroll 1
-        for (int step = 0; step < 4; ++step) add_group<1>(consumer, stage, step, scales, sums);
+        for (int step = 0; step < 4; ++step) add_group<1>(consumer, stage, step, scales, acc);
       });
     } else {
-      for_each_block([&](uint32_t stage, const Scales& scales) { add_group<4>(consumer, stage, 0, scales, sums); });
+      for_each_block([&](uint32_t stage, const Scales& scales) { add_group<4>(consumer, stage, 0, scales, acc); });
     }
     const float* column_scales = consumer.shared.scales[consumer.stage].of_column;
 #pragma unroll
     for (int i = 0; i < S::kCols / 2; ++i)
-      sums[i] *= column_scales[kSwapped ? row_of(consumer, i) : col_of(consumer, i)];
+      acc[i] *= column_scales[kSwapped ? row_of(consumer, i) : col_of(consumer, i)];
     finish_block();
   }
 
   static Status launch(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight) {
-    const Operand &a = kSwapped ? job.right : job.left, &b = kSwapped ? job.left : job.right;
-    const PackedSizes sizes(weight.encoding, weight.group_size, job.depth, b.extent);
+    const Operand &input = kSwapped ? job.b : job.a, &columns = kSwapped ? job.a : job.b;
+    const PackedSizes sizes(weight.encoding, weight.group_size, job.k, columns.extent);
     Params<Fp8> params;
     Operands& operands = params.operands;
-    FUSEDOPS_TRY(quantize_to_fp8(launch, a, job.depth, operands.a));
+    FUSEDOPS_TRY(quantize_to_fp8(launch, input, job.k, operands.tokens));
     operands.weight_scales = reinterpret_cast<const float*>(weight.scales);
     operands.strips = sizes.strips;
-    operands.steps = sizes.depth / 32;
-    operands.prefetch_blocks = S::kTeams == 1 ? 5 : 2;
-    operands.short_groups = weight.group_size && weight.group_size < kFp8Depth;
+    operands.steps = sizes.k / 32;
+    operands.prefetch_blocks = S::kConsumers == 1 ? 5 : 2;
+    operands.short_groups = weight.group_size && weight.group_size < kFp8BlockK;
     Job pairs = job;
-    pairs.depth = sizes.depth / 2;
+    pairs.k = sizes.k / 2;
     const auto encode = [&](OperandCopy& copy, const Operand& side, const OperandTile& tile) {
-      void* codes = &side == &a ? operands.a.codes : const_cast<uint8_t*>(weight.codes);
-      return encode_operand(copy, {{codes, 0, pairs.depth, 1, DType::kFloat16}, 1, side.extent, Layout::kRow}, pairs,
-                            tile);
+      void* codes = &side == &input ? operands.tokens.codes : const_cast<uint8_t*>(weight.codes);
+      return encode_operand(copy, {{codes, 0, pairs.k, 1, DType::kFloat16}, 1, side.extent, Layout::kRow}, pairs, tile);
     };
-    const int64_t row_tiles = ceil_div(job.left.extent, S::kRows), col_tiles = ceil_div(job.right.extent, S::kCols);
-    FUSEDOPS_TRY(encode(operands.left, job.left, {S::kRows, kFp8Depth / 2, 1, col_tiles, /*may_be_stale=*/true}));
+    const int64_t row_tiles = ceil_div(job.a.extent, S::kRows), col_tiles = ceil_div(job.b.extent, S::kCols);
+    FUSEDOPS_TRY(encode(operands.a, job.a, {S::kRows, kFp8BlockK / 2, 1, col_tiles, /*may_be_stale=*/true}));
     FUSEDOPS_TRY(
-        encode(operands.right, job.right, {S::kCols, kFp8Depth / 2, plan.multicast, row_tiles, /*may_be_stale=*/true}));
-    return launch_gemm(launch, job, plan, kFp8Depth, params);
+        encode(operands.b, job.b, {S::kCols, kFp8BlockK / 2, plan.multicast, row_tiles, /*may_be_stale=*/true}));
+    return launch_gemm(launch, job, plan, kFp8BlockK, params);
   }
 };
 

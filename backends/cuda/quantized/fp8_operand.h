@@ -1,4 +1,4 @@
-// The pass that brings a to e4m3, with a scale for every kFp8Depth values of a row.
+// The pass that brings a to e4m3, with a scale for every kFp8BlockK values of a row.
 #pragma once
 
 #include "../launch.h"
@@ -6,13 +6,13 @@
 
 namespace fusedops::hopper {
 
-// codes[padded_rows, depth padded to whole groups] and scales[groups, padded_rows], in scratch memory.
+// codes[padded_rows, K padded to whole groups] and scales[groups, padded_rows], in scratch memory.
 struct Fp8Rows {
   uint8_t* codes;
   float* scales;
   int padded_rows;
 };
 
-Status quantize_to_fp8(const Launch& launch, const Operand& source, int64_t depth, Fp8Rows& result);
+Status quantize_to_fp8(const Launch& launch, const Operand& source, int64_t k, Fp8Rows& result);
 
 }  // namespace fusedops::hopper

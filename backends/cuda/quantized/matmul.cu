@@ -9,12 +9,12 @@ Status fusedops_matmul_quantized(const MatmulProblem* problem, const PackedWeigh
   Launch launch;
   FUSEDOPS_TRY(prepare_launch(*context, launch));
   Job job = job_of(*problem);
-  job.left = operand_of(problem->a, 1, problem->m, problem->k);
-  job.right = operand_of({nullptr, 0, problem->k, 1, problem->a.dtype}, 1, problem->n, problem->k);
+  job.a = operand_of(problem->a, 1, problem->m, problem->k);
+  job.b = operand_of({nullptr, 0, problem->k, 1, problem->a.dtype}, 1, problem->n, problem->k);
   const bool is_fp8 = weight->encoding == Encoding::kFp8;
-  if (!is_fp8 && job.left.layout != Layout::kRow) {
-    const Repack wish{&job.left, Layout::kRow};
-    FUSEDOPS_TRY(repack(launch, job.depth, &wish, 1));
+  if (!is_fp8 && job.a.layout != Layout::kRow) {
+    const Repack wish{&job.a, Layout::kRow};
+    FUSEDOPS_TRY(repack(launch, job.k, &wish, 1));
   }
   Signature signature{problem->a.dtype, job.epilogue.out.dtype, /*tf32=*/false, /*batch=*/1, problem->m, problem->n,
                       problem->k};

@@ -3,14 +3,14 @@
 
 namespace fusedops {
 
-constexpr int kFp8Depth = 128;  // also the size of a's groups
+constexpr int kFp8BlockK = 128;  // also the size of a's groups
 
 // A tile too narrow for a strip of an fp8 weight has the weight along its rows.
 constexpr bool is_swapped_fp8(int tile_cols) { return tile_cols < 128; }
 
-// Eight-bit codes fill a stage at half the depth, but a stage is at least one slab of a.
-constexpr int integer_stage_depth(int int4_depth, int bits) {
-  return bits == 4 || int4_depth == 64 ? int4_depth : int4_depth / 2;
+// Eight-bit codes fill a stage at half the K, but a stage is at least one slab of a.
+constexpr int integer_block_k(int int4_block_k, int bits) {
+  return bits == 4 || int4_block_k == 64 ? int4_block_k : int4_block_k / 2;
 }
 
 }  // namespace fusedops
