@@ -127,7 +127,8 @@ struct Direct {
   }
 
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job& job, Consumer<Direct>& consumer,
-                                                  int blocks, typename S::Accumulators& acc) {
+                                                  const Tile& tile, typename S::Accumulators& acc) {
+    const int blocks = tile.blocks;
     __builtin_assume(blocks > 0);
     if (job.a.dtype == DType::kBFloat16) {
       multiply_halves<Input::kBFloat16>(operands, consumer, blocks, acc);

@@ -2,11 +2,11 @@
 // consumers multiply and run the epilogue. What a stage holds and how it is multiplied is the Mainloop's business:
 //
 //   Shape, Operands (kernel parameters), Scales (a stage's side data)
-//   kABytes, kBBytes                          the parts of a stage; B may stay (see Staging)
+//   kABytes, kBBytes                                 the parts of a stage; B may stay (see Staging)
 //   prefetch_maps(operands, job)
-//   Producer(operands, job, to_pair, rank)             one for each lane. After start(tile), its fill(StageFill) issues
+//   Producer(operands, job, to_pair, rank)           one for each lane. After start(tile), its fill(StageFill) issues
 //                                                    the copies for each block of K in turn
-//   multiply(operands, job, consumer, blocks, accumulators)  consumes that many stages
+//   multiply(operands, job, consumer, tile, acc)     consumes the tile's stages
 #pragma once
 
 #include "cluster_join.cuh"
@@ -160,7 +160,7 @@ __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, S
       for (auto& block : acc) pin(block);
     }
     if constexpr (S::kPingPong) consumer.wait_turn();
-    Mainloop::multiply(params.operands, params.job, consumer, tile.blocks, acc);
+    Mainloop::multiply(params.operands, params.job, consumer, tile, acc);
     mbarrier_wait(shared_address(&shared.vectors_full[slot]), count / S::kTilesInFlight % 2);
     const TileNote note = shared.notes[slot];
     Window own = note.window.moved(consumer.warp_row(), 0);

@@ -269,7 +269,8 @@ struct Split {
   }
 
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job&, Consumer<Split>& consumer,
-                                                  int blocks, typename S::Accumulators& all_acc) {
+                                                  const Tile& tile, typename S::Accumulators& all_acc) {
+    const int blocks = tile.blocks;
     float (&acc)[kAccumulators] = all_acc[0];
     int index = 0;
     const auto finish_block = [&] {

@@ -118,7 +118,8 @@ struct Fp8 {
   }
 
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job&, Consumer<Fp8>& consumer,
-                                                  int blocks, typename S::Accumulators& all_acc) {
+                                                  const Tile& tile, typename S::Accumulators& all_acc) {
+    int blocks = tile.blocks;
     float (&acc)[S::kCols / 2] = all_acc[0];
     const auto finish_block = [&] {
       __syncwarp();

@@ -116,7 +116,8 @@ struct Integer {
   }
 
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job& job, Consumer<Integer>& consumer,
-                                                  int blocks, typename S::Accumulators& acc) {
+                                                  const Tile& tile, typename S::Accumulators& acc) {
+    const int blocks = tile.blocks;
     __builtin_assume(blocks > 0);
     const int shift = operands.group_shift;
     const auto run = [&](auto type) {

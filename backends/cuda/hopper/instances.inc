@@ -1,0 +1,11 @@
+// Rows of kKernels (kernel_table.h) for float16, bfloat16 and TF32.
+{"hopper_128x256_coop", Family::kHopper, 128, 256, 128, 4, 2, false, 2, {3.58, 0.395, 0.734, 1.09}},
+{"hopper_192x192_coop", Family::kHopper, 192, 192, 128, 4, 3, false, 1, {2.66, 0.478, 0.759, 0.922}},
+{"hopper_128x192_pingpong", Family::kHopper, 128, 192, 128, 5, 2, true, 1, {2.03, 0.268, 0.746, 0.536}},
+{"hopper_128x128_pingpong", Family::kHopper, 128, 128, 128, 6, 2, true, 2, {1.96, 0.187, 0.239, 0.263}},
+{"hopper_128x128_coop", Family::kHopper, 128, 128, 128, 6, 2, false, 2, {1.98, 0.205, 0.275, 0.486}},
+{"hopper_128x64_coop", Family::kHopper, 128, 64, 128, 8, 2, false, 2, {2.02, 0.127, 0.153, 0.213}},
+{"hopper_64x128_solo", Family::kHopper, 64, 128, 128, 4, 1, false, 1, {1.71, 0.191, 0.249, 0.178}},
+{"hopper_64x64_solo", Family::kHopper, 64, 64, 128, 6, 1, false, 2, {1.18, 0.0803, 0.189, 0.0694}},
+{"hopper_64x32_solo", Family::kHopper, 64, 32, 128, 8, 1, false, 1, {1.26, 0.0296, 0.0628, 0.0427}},
+{"hopper_64x16_solo", Family::kHopper, 64, 16, 128, 11, 1, false, 0, {1.08, 0.0677, 0.0652, 0.0258}},

@@ -1,0 +1,10 @@
+// Rows of kKernels (kernel_table.h) for every card.
+{"portable_half_128x128", Family::kPortableHalf, 128, 128, 64, 4, 1, false, 0, {2.62, 0.808, 0.674, 1.71}},
+{"portable_half_64x64", Family::kPortableHalf, 64, 64, 128, 4, 2, false, 0, {1.82, 0.506, 0.233, 0.778}},
+{"portable_half_small_32x32", Family::kPortableHalf, 32, 32, 512, 0, 8, false, 0, {0.816, 0.644, 0.0938, 0.292}},
+{"portable_half_small_16x16", Family::kPortableHalf, 16, 16, 1024, 0, 8, false, 0, {0.447, 0.592, 0.0942, 0.216}},
+{"portable_float_128x64", Family::kPortableFloat, 128, 64, 128, 3, 1, false, 0, {2.99, 1.26, 0.768, 2.47}},
+{"portable_float_64x64", Family::kPortableFloat, 64, 64, 128, 4, 1, false, 0, {2.62, 0.797, 0.448, 0.779}},
+{"portable_float_small_64x64", Family::kPortableFloat, 64, 64, 64, 0, 1, false, 0, {0.895, 0.148, 0.74, 0.852}},
+{"portable_float_small_32x32", Family::kPortableFloat, 32, 32, 512, 0, 4, false, 0, {1.01, 0.735, 0.335, 0.534}},
+{"portable_float_small_16x16", Family::kPortableFloat, 16, 16, 1024, 0, 8, false, 0, {0.166, 0.28, 0.0658, 0.357}},
