@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 sys.path.insert(0, str(Path(__file__).parent))
 
 from build_support.commands import setup_arguments
 
-setup(**setup_arguments())
+setup(packages=find_packages(include=["ops", "ops.*"]), package_dir={"ops.tiling": "tiling"}, **setup_arguments())

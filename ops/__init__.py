@@ -1,6 +1,6 @@
 """fusedops: fused matrix products and activations for PyTorch."""
 
-from . import nn
+from . import nn, planner, tuning
 from ._elementwise.api import add, sigmoid, tanh
 from ._matmul.api import matmul, matmul_prelu, matmul_sigmoid
 from ._matmul.gated import matmul_gated_silu
@@ -8,11 +8,11 @@ from ._matmul.grouped.product import grouped_matmul
 from ._matmul.lowering import lower
 from ._model.fuse import fuse, fusion_report
 from ._quantized.weight import QuantizedWeight, quantize
-
-__version__ = "0.1.0"
+from ._version import __version__
 
 __all__ = [
     "QuantizedWeight",
+    "__version__",
     "add",
     "fuse",
     "fusion_report",
@@ -23,7 +23,9 @@ __all__ = [
     "matmul_prelu",
     "matmul_sigmoid",
     "nn",
+    "planner",
     "quantize",
     "sigmoid",
     "tanh",
+    "tuning",
 ]

@@ -11,7 +11,7 @@ namespace fusedops {
 
 enum class DType : int32_t { kFloat16, kBFloat16, kFloat32 };
 
-enum class Activation : int32_t { kNone, kPRelu, kRelu, kGelu, kSilu, kTanh, kSigmoid };
+enum class Activation : int32_t { kNone, kPRelu, kRelu, kGelu, kSilu, kTanh, kSigmoid, kGeluTanh };
 
 // Null on success, else a message that stays valid until the thread's next call.
 using Status = const char*;

@@ -6,8 +6,11 @@ import re
 
 import torch
 
-from .. import __version__, matmul, planner
-from .._native.backends import BACKENDS, SERVING, Backend, Unavailable, load_tuning_file
+from .. import planner
+from .._matmul.api import matmul
+from .._native.backends import BACKENDS, SERVING, Backend, Unavailable
+from .._version import __version__
+from ..tuning import load_tuning_file
 
 SHOWN_PLANS = 8
 

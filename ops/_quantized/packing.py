@@ -1,4 +1,4 @@
-"""Version 1 of the packed weight format, which docs/llm.md describes and backends/cuda/quantized/abi.h mirrors.
+"""Version 1 of the packed weight format, which docs/llm.md describes and backends/common/quantized_abi.h mirrors.
 
 Unpacked, an integer weight is codes [K, N] with scales and zero points [groups, N]. An fp8 weight is codes with
 scales [groups, strips] and column scales [N]. A group size of 0 means a whole column.

@@ -12,7 +12,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from .. import __version__
+from .._version import __version__
 from .contenders import OURS
 from .runner import Result
 

@@ -1,11 +1,13 @@
 """Tuning files: plans that ``python -m ops tune`` measured to be the fastest on one kind of card."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from .. import planner
+from .._native.cuda import CudaBackend
 from .file import Identity, read_for
 
 __all__ = ["load", "unload"]
@@ -26,3 +28,12 @@ def load(path: str | os.PathLike[str], device: torch.device | int | None = None)
 def unload() -> None:
     """Returns every device to the planner's own choices."""
     planner.clear_pinned_plans()
+
+
+@cache
+def load_tuning_file(device: torch.device) -> None:
+    if path := os.environ.get("FUSEDOPS_TUNING_FILE"):
+        load(path, device)
+
+
+CudaBackend.before_use.append(load_tuning_file)

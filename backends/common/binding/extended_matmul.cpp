@@ -1,7 +1,7 @@
 // Gated and grouped products, and the parts of their backward passes that no dense product covers.
 #ifdef FUSEDOPS_CUDA
 
-#include "../../cuda/gradients/abi.h"
+#include "../gradients_abi.h"
 #include "folding.h"
 #include "predicates.h"
 

@@ -1,7 +1,7 @@
 // The product with a packed weight.
 #ifdef FUSEDOPS_HOPPER
 
-#include "../../cuda/quantized/abi.h"
+#include "../quantized_abi.h"
 #include "folding.h"
 #include "predicates.h"
 

@@ -1,8 +1,8 @@
 // Both gradients of activation(z) * up, in one pass over memory.
 #include "../../common/activations.cuh"
+#include "../../common/gradients_abi.h"
 #include "../../common/launch.cuh"
 #include "../../common/pack.cuh"
-#include "abi.h"
 
 namespace fusedops {
 namespace {

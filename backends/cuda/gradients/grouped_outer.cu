@@ -1,10 +1,10 @@
 // The weight gradient of a grouped product. Halves run on a Hopper kernel where there is one. The rest is the portable
 // kernel's block, on the part of K that its group owns.
+#include "../../common/gradients_abi.h"
 #include "../../common/launch.cuh"
 #include "../describe.h"
 #include "../planner/planner.h"
 #include "../portable/kernel.cuh"
-#include "abi.h"
 
 namespace fusedops::portable {
 namespace {

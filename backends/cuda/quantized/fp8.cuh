@@ -3,8 +3,8 @@
 // its group scales, which makes that one multiply-add a value; the columns' own scales come once, at the end.
 #pragma once
 
+#include "../../common/quantized_abi.h"
 #include "../hopper/kernel.cuh"
-#include "abi.h"
 #include "fp8_operand.h"
 
 namespace fusedops::hopper {

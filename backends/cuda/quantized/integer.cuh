@@ -2,8 +2,8 @@
 // wgmma's A operand, so they reach shared memory by plain copies and are decoded in registers.
 #pragma once
 
+#include "../../common/quantized_abi.h"
 #include "../hopper/kernel.cuh"
-#include "abi.h"
 #include "decode.cuh"
 #include "stages.h"
 

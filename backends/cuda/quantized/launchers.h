@@ -1,7 +1,7 @@
 #pragma once
 
+#include "../../common/quantized_abi.h"
 #include "../launch.h"
-#include "abi.h"
 
 namespace fusedops {
 

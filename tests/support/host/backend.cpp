@@ -48,11 +48,14 @@ double load(const Vector& vector, int64_t col, double absent) {
 
 double sigmoid(double z) { return 1 / (1 + std::exp(-z)); }
 double normal_cdf(double z) { return 0.5 * std::erfc(-z * M_SQRT1_2); }
+constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
+double tanh_cdf(double z) { return sigmoid(z * (kGeluLinear + kGeluCubic * z * z)); }
 
 double activate(Activation activation, double z, double slope) {
   if (activation == Activation::kPRelu) return z > 0 ? z : slope * z;
   if (activation == Activation::kRelu) return z < 0 ? 0 : z;
   if (activation == Activation::kGelu) return z * normal_cdf(z);
+  if (activation == Activation::kGeluTanh) return z * tanh_cdf(z);
   if (activation == Activation::kSilu) return z * sigmoid(z);
   if (activation == Activation::kTanh) return std::tanh(z);
   return activation == Activation::kSigmoid ? sigmoid(z) : z;
@@ -62,6 +65,9 @@ double derivative(Activation activation, double saved, double slope) {
   if (activation == Activation::kPRelu) return saved > 0 ? 1 : slope;
   if (activation == Activation::kRelu) return saved > 0;
   if (activation == Activation::kGelu) return normal_cdf(saved) + saved * std::exp(-saved * saved / 2) / sqrt(2 * M_PI);
+  if (activation == Activation::kGeluTanh) {
+    return tanh_cdf(saved) * (1 + saved * tanh_cdf(-saved) * (kGeluLinear + 3 * kGeluCubic * saved * saved));
+  }
   if (activation == Activation::kSilu) return sigmoid(saved) * (1 + saved * sigmoid(-saved));
   if (activation == Activation::kTanh) return 1 - saved * saved;
   return activation == Activation::kSigmoid ? saved * (1 - saved) : 1;

@@ -1,7 +1,7 @@
 // What the backward passes of gated and grouped products need besides products of the usual kinds. CUDA only.
 #pragma once
 
-#include "../../common/abi.h"
+#include "abi.h"
 
 namespace fusedops {
 

@@ -1,7 +1,7 @@
 // Products whose b is a packed weight, on Hopper. docs/llm.md describes the format.
 #pragma once
 
-#include "../../common/abi.h"
+#include "abi.h"
 
 namespace fusedops {
 

@@ -1,0 +1,126 @@
+"""Every private name of PyTorch's that the package uses. tests/api/test_compat.py pins what each one does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import _C, Tensor, nn
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._prims_common import compute_elementwise_output_strides
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
+
+Function = Callable[..., Any]
+Operator = torch._ops.OpOverload
+
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)  # what stands for a plain tensor in the compiler
+
+any_requires_grad = _C._any_requires_grad
+is_autocast_on = _C._is_any_autocast_enabled
+autocast_off = _C._DisableAutocast
+below_autograd = _C._AutoDispatchBelowAutograd
+is_func_transforming = _C._are_functorch_transforms_active
+elementwise_strides = compute_elementwise_output_strides
+broadcasting_prelu = torch.ops.aten._prelu_kernel  # F.prelu runs the slopes along axis 1
+unsafe_view = torch.ops.aten._unsafe_view  # a view that autograd takes for a new tensor
+
+_PLAIN_TYPES = frozenset([Tensor, nn.Parameter, type(None), bool, int, float, str, torch.dtype])
+_OLD_VMAP: Any = _C._parse_dispatch_key("VmapMode")
+_fp32_precision = _C._get_fp32_precision_getter
+_unwrap_if_dead = _C._functorch.unwrap_if_dead
+
+
+def allows_tf32(switch: str) -> bool:
+    """Whether "matmul" or "conv" may use TF32 now. The old spellings of each switch set what is read here too."""
+    return switch != "off" and _fp32_precision("cuda", switch) == "tf32"
+
+
+def is_forward_ad_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether torch.func is at work, or the older vmap behind torch.autograd's `vectorize` and `is_grads_batched`."""
+    return is_func_transforming() or (
+        not is_dynamo_compiling() and _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
+    )
+
+
+def is_plain_eager(*arguments: Any) -> bool:
+    """Whether no compiler, tracer, transform, mode or tensor subclass wants to see a call."""
+    return (
+        not is_dynamo_compiling()
+        and _PLAIN_TYPES.issuperset(map(type, arguments))
+        and not _C._len_torch_dispatch_stack()
+        and not _C._is_torch_function_mode_enabled()
+        and not _C._is_tracing()
+        and not is_func_transforming()
+        and not _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
+    )
+
+
+def native_function(operator: Operator) -> Function:
+    """The operator without the Python frame around it."""
+    return operator._op
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def autograd_apply(name: str, **rules: Function | None) -> Function:
+    """`apply` of an autograd.Function with these methods, for calls outside torch.func."""
+    methods = {key: staticmethod(rule) for key, rule in rules.items() if rule}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    return super(torch.autograd.Function, function).apply  # Function's own costs microseconds
+
+
+def single_level_apply(name: str, forward: Function, **rules: Function | None) -> Function:
+    """The same for an op's autograd kernel, which torch.func calls once for each of its levels."""
+
+    def forward_for_outer_levels(*arguments: Any) -> Any:
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # `apply` has turned both off
+            return forward(*arguments)
+
+    methods = {key: staticmethod(rule) for key, rule in {"forward": forward_for_outer_levels, **rules}.items() if rule}
+    function: Any = type(name, (_SingleLevelFunction,), methods)
+
+    def apply(*arguments: Any) -> Any:
+        with enable_single_level_autograd_function():
+            return function.apply(*arguments)
+
+    return apply
+
+
+def without_dead_wrappers(arguments: tuple[Any, ...]) -> list[Any]:
+    """Tensors that outlive their torch.func level, as those saved for `vjp` do, must be unwrapped for `apply`."""
+    return [_unwrap_if_dead(x) if type(x) is Tensor else x for x in arguments]
+
+
+def will_use_gradient(node: Any) -> bool:
+    """Whether the running backward pass uses what is sent to the node. `ctx.needs_input_grad` does not look."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf that torch.autograd.grad was asked about
+        return True
+
+
+def autocast_cached(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float32 leaf in autocast's dtype, from the cache that PyTorch's own ops share until the region ends.
+
+    Only its ops reach that cache. An accelerator's einsum hands the cast back; on the CPU, it is caught being saved.
+    """
+    if weight.is_cpu:
+        saved: list[Tensor] = []
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+            torch.linalg.vecdot(weight, weight.new_empty(0, *weight.shape, dtype=dtype, requires_grad=True))
+        cast = next((x for x in saved if x.dim() == weight.dim()), weight)
+    else:
+        cast = torch._C._VariableFunctions.einsum("...", [weight])._base  # type: ignore[attr-defined]
+    # The cache does not notice a weight that changes inside the region.
+    is_usable = cast is not None and cast.dtype == dtype and cast.requires_grad >= torch.is_grad_enabled()
+    is_fresh = is_usable and vars(cast).setdefault("source_version", weight._version) == weight._version
+    return cast if is_fresh else weight.to(dtype)
