@@ -15,9 +15,6 @@ from .contenders import OURS, YARDSTICK, bind, make_inputs, settings, variants_o
 from .operation import Inputs, Variant
 from .operations import OPERATIONS
 
-COLD_CACHE_BYTES = 200e6  # four times an H100's L2
-MOST_INPUT_SETS = 64
-
 
 @dataclass
 class Measurement:
@@ -66,7 +63,7 @@ def race(case: Case, contenders: Mapping[str, Sequence[Variant]], device: torch.
         first_set = make_inputs(case, device)
         expectation = Expectation(case, first_set)
         result = Result(case, {}, *_work(case, first_set))
-        count = min(math.ceil(COLD_CACHE_BYTES / result.bytes), MOST_INPUT_SETS) if uses_graph else 1
+        count = timing.input_set_count(result.bytes) if uses_graph else 1
         sets = [first_set, *(make_inputs(case, device) for _ in range(count - 1))]
         entrants: list[tuple[str, Measurement, timing.Calls]] = []
         with settings(case, device):
