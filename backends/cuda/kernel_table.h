@@ -15,13 +15,23 @@ enum class Family : int32_t {
   kHopperFp8,      // wgmma on e4m3 operands with group scales
 };
 
-// Microseconds, for the planner's cost model.
-struct Costs {
-  double start;        // of a launch
-  double block;        // of one stage of one tile
-  double last_finish;  // of the last tile's epilogue
-  double finish;       // that each earlier one adds
+// The instructions that a kernel is written in. Its value is the compute capability that introduced them.
+enum class Architecture : int32_t {
+  kSm80 = 80,   // mma.sync and cp.async, which every later card has too
+  kSm90a = 90,  // wgmma, TMA and clusters, on Hopper alone
 };
+
+constexpr Architecture architecture_of(Family family) {
+  switch (family) {
+    case Family::kHopper:
+    case Family::kHopperSplit:
+    case Family::kHopperInteger:
+    case Family::kHopperFp8:
+      return Architecture::kSm90a;
+    default:
+      return Architecture::kSm80;
+  }
+}
 
 struct KernelSpec {
   const char* name;  // no name is a prefix of another
@@ -32,7 +42,6 @@ struct KernelSpec {
   int consumers;   // Hopper: warpgroups that multiply. Portable: groups of warps that share out a stage's K
   bool pingpong;   // Hopper: the consumers take tiles in turn, so that one's epilogue hides behind the other's products
   int buffers;     // Hopper: staging buffers of each warp, for stores in flight
-  Costs costs;
 };
 
 // clang-format off
@@ -50,9 +59,8 @@ constexpr bool is_quantized(const KernelSpec& spec) {
   return spec.family == Family::kHopperInteger || spec.family == Family::kHopperFp8;
 }
 
-constexpr bool is_hopper(const KernelSpec& spec) {
-  return is_quantized(spec) || spec.family == Family::kHopper || spec.family == Family::kHopperSplit;
-}
+// Such a kernel is persistent, needs aligned operands and may run in clusters.
+constexpr bool uses_tma(const KernelSpec& spec) { return architecture_of(spec.family) >= Architecture::kSm90a; }
 
 // Stream-K joins a tile's parts one after another, so more than this many gain nothing.
 constexpr int kMaxStreamParts = 4;
@@ -62,13 +70,13 @@ constexpr bool can_gate(int tile_cols) { return tile_cols % 128 == 0; }
 
 // How many thread blocks share a multiprocessor. Two let a kernel start while the one before it drains.
 constexpr int blocks_per_sm(const KernelSpec& spec) {
-  if (is_hopper(spec)) return spec.consumers == 1 ? 2 : 1;
+  if (uses_tma(spec)) return spec.consumers == 1 ? 2 : 1;
   return spec.family == Family::kPortableFloat && spec.rows > 64 ? 1 : 2;
 }
 
 // Whether the kernel has two spare warps that can read an unaligned A operand (hopper/copier.cuh).
 constexpr bool has_copiers(const KernelSpec& spec) {
-  return is_hopper(spec) && !is_quantized(spec) && spec.consumers == 2 && !spec.pingpong;
+  return uses_tma(spec) && !is_quantized(spec) && spec.consumers == 2 && !spec.pingpong;
 }
 
 struct Card {
@@ -76,15 +84,19 @@ struct Card {
   int multiprocessors;
 };
 
+// In place of a kernel: the vendor's product, then one pass for the epilogue (common/library_plan.h).
+constexpr int kLibrary = -1;
+
 // A kernel, and how to lay a problem out on it.
 struct Plan {
-  int kernel;     // index into kKernels
+  int kernel;     // index into kKernels, or kLibrary
   int swap;       // 1: compute the transposed product, so that b lies along the tile's rows
   int multicast;  // 2: a cluster of two tiles, one above the other, shares its loads of B
   int split;      // thread blocks of a cluster that share out a tile's K and join through shared memory
   int slices;     // parts of K whose float32 accumulators go through scratch memory to a second kernel
   int swizzle;    // height, in clusters, of the bands that the tiles are walked in
   int stream;     // 1: the K of the tiles that would leave the last wave part empty is shared out evenly (stream-K)
+  int repack;     // the library's only option. 1: give it aligned copies of unaligned matrices
 };
 
 // Whether a thread block that keeps to one column of tiles can keep its `blocks` of B in shared memory.

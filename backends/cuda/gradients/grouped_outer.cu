@@ -73,7 +73,7 @@ Status fusedops_grouped_outer(const MatmulProblem* problem, const int32_t* offse
     grouped.offsets = offsets, grouped.groups = job.batch, grouped.groups_along_k = true;
     Plan plan;
     FUSEDOPS_TRY(choose_plan(signature_of(grouped), launch.device, launch.card, plan));
-    if (is_hopper(kKernels[plan.kernel])) return launch_hopper(launch, grouped, plan);
+    if (uses_tma(kKernels[plan.kernel])) return launch_hopper(launch, grouped, plan);
   }
 #endif
   return for_element_type(problem->a.dtype, [&](auto type) -> Status {

@@ -12,7 +12,7 @@ constexpr int kMaxSplit = 8;             // the largest portable cluster
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32;
   if (is_quantized(spec) != s.quantized()) return false;
-  if (!is_hopper(spec)) {
+  if (!uses_tma(spec)) {
     const bool fast_float64 = card.capability == 80 || card.capability == 90 || card.capability == 100;
     return is_float == (spec.family == Family::kPortableFloat) && (!is_float || spec.stages > 0 || fast_float64);
   }
@@ -42,8 +42,8 @@ std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& car
   std::vector<std::pair<int, int>> cuts = {{1, 1}};
   if (whole.signature.has_offsets() || whole.spec.pingpong) return cuts;
   const double room = card.multiprocessors * blocks_per_sm(whole.spec) / whole.tiles;
-  const int most = std::min(room, whole.blocks / (is_hopper(whole.spec) ? 1 : 2));
-  const bool clusters = is_hopper(whole.spec) && whole.plan.multicast == 1;
+  const int most = std::min(room, whole.blocks / (uses_tma(whole.spec) ? 1 : 2));
+  const bool clusters = uses_tma(whole.spec) && whole.plan.multicast == 1;
   for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) {
     if (whole.tiles <= clusters_at_once(split, card) * blocks_per_sm(whole.spec)) cuts.emplace_back(split, 1);
   }
@@ -56,13 +56,13 @@ std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& car
 
 bool may_multicast(const Mapping& whole) {
   if (whole.spec.family == Family::kHopperSplit) return false;  // its limit is arithmetic
-  return is_hopper(whole.spec) && whole.spec.consumers > 1 && !whole.signature.grouped() &&
+  return uses_tma(whole.spec) && whole.spec.consumers > 1 && !whole.signature.grouped() &&
          whole.rows > whole.spec.rows && !whole.b_stays();
 }
 
 bool may_stream(const Mapping& whole, const Card& card) {
   const double wave = card.multiprocessors * blocks_per_sm(whole.spec), last_wave = std::fmod(whole.tiles, wave);
-  return is_hopper(whole.spec) && !whole.spec.pingpong && !whole.signature.has_offsets() &&
+  return uses_tma(whole.spec) && !whole.spec.pingpong && !whole.signature.has_offsets() &&
          whole.blocks >= kMaxStreamParts && last_wave > 0 && last_wave < 0.95 * wave && whole.blocks * wave < kMaxUnits;
 }
 
@@ -99,7 +99,7 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
       for (int multicast = 1; multicast <= 2; ++multicast) {
         const Plan whole{kernel, swap, multicast, 1, 1, 1, 0};
         const Mapping mapping{signature, whole};
-        if (!is_hopper(spec) && is_col_dense(mapping.out)) continue;  // the portable kernel writes dense rows
+        if (!uses_tma(spec) && is_col_dense(mapping.out)) continue;  // the portable kernel writes dense rows
         if (multicast > 1 && !may_multicast(mapping)) continue;
         for (const auto& [split, slices] : cuts_of_k(mapping, card)) {
           consider({kernel, swap, multicast, split, slices, 1, 0});

@@ -3,6 +3,8 @@
 // microsecond.
 #include "cost_model.h"
 
+#include <cstring>
+
 #include "../hopper/unrolled.h"
 
 namespace fusedops {
@@ -10,6 +12,57 @@ namespace {
 
 constexpr double kMemoryRate = 2.9e6;
 constexpr double kCacheBytes = 2.5e7;  // that every multiprocessor can reach in L2
+
+struct Costs {
+  double start;        // of a launch
+  double block;        // of one stage of one tile
+  double last_finish;  // of the last tile's epilogue
+  double finish;       // that each earlier one adds
+};
+
+constexpr std::pair<const char*, Costs> kCosts[] = {
+    {"hopper_128x256_coop", {3.58, 0.395, 0.734, 1.09}},
+    {"hopper_192x192_coop", {2.66, 0.478, 0.759, 0.922}},
+    {"hopper_128x192_pingpong", {2.03, 0.268, 0.746, 0.536}},
+    {"hopper_128x128_pingpong", {1.96, 0.187, 0.239, 0.263}},
+    {"hopper_128x128_coop", {1.98, 0.205, 0.275, 0.486}},
+    {"hopper_128x64_coop", {2.02, 0.127, 0.153, 0.213}},
+    {"hopper_64x128_solo", {1.71, 0.191, 0.249, 0.178}},
+    {"hopper_64x64_solo", {1.18, 0.0803, 0.189, 0.0694}},
+    {"hopper_64x32_solo", {1.26, 0.0296, 0.0628, 0.0427}},
+    {"hopper_64x16_solo", {1.08, 0.0677, 0.0652, 0.0258}},
+    {"hopper_split_128x128", {2.32, 0.933, 0.33, 0.318}},
+    {"hopper_split_64x64", {2.16, 0.304, 0.148, 0.0811}},
+    {"hopper_split_64x32", {1.94, 0.189, 0.102, 0.0641}},
+    {"hopper_split_64x16", {1.58, 0.203, 0.109, 0.0437}},
+    {"portable_half_128x128", {2.62, 0.808, 0.674, 1.71}},
+    {"portable_half_64x64", {1.82, 0.506, 0.233, 0.778}},
+    {"portable_half_small_32x32", {0.816, 0.644, 0.0938, 0.292}},
+    {"portable_half_small_16x16", {0.447, 0.592, 0.0942, 0.216}},
+    {"portable_float_128x64", {2.99, 1.26, 0.768, 2.47}},
+    {"portable_float_64x64", {2.62, 0.797, 0.448, 0.779}},
+    {"portable_float_small_64x64", {0.895, 0.148, 0.74, 0.852}},
+    {"portable_float_small_32x32", {1.01, 0.735, 0.335, 0.534}},
+    {"portable_float_small_16x16", {0.166, 0.28, 0.0658, 0.357}},
+    {"hopper_quantized_integer_128x256", {1.42, 0.344, 1.07, 0.796}},
+    {"hopper_quantized_integer_128x128", {1.61, 0.392, 0.265, 0.451}},
+    {"hopper_quantized_integer_128x64", {1.93, 0.484, 0.176, 0.279}},
+    {"hopper_quantized_integer_128x32", {1.61, 0.337, 0.0972, 0.219}},
+    {"hopper_quantized_integer_64x16", {0.844, 0.115, 0.115, 0.112}},
+    {"hopper_quantized_fp8_128x256", {2.24, 0.335, 0.522, 1.97}},
+    {"hopper_quantized_fp8_128x64", {1.52, 0.099, 0.227, 0.463}},
+    {"hopper_quantized_fp8_64x16", {0.513, 0.0418, 0.0775, 0.0698}},
+};
+
+// A kernel that has not been timed is costed by its size.
+Costs costs_of(const KernelSpec& spec) {
+  for (const auto& [name, costs] : kCosts) {
+    if (!std::strcmp(name, spec.name)) return costs;
+  }
+  const double area = spec.rows * spec.cols;
+  const double per_byte = spec.family == Family::kHopperSplit ? 2.2e-7 : uses_tma(spec) ? 1e-7 : 4e-7;
+  return {1.5, 0.05 + area * spec.k_bytes * per_byte, 0.05 + area * 2e-5, 0.05 + area * 3e-5};
+}
 
 // Near the greater of two times, and more so for a greater `sharpness`.
 double soft_max(double x, double y, double sharpness) {
@@ -70,7 +123,7 @@ double col_fill(const Mapping& m) { return std::min(m.cols * (m.signature.gated(
 
 // What a block of K costs on its way from L2, in bytes of a plain load.
 double block_traffic(const Mapping& m, const Side& operand, double extent) {
-  if (!is_hopper(m.spec)) {
+  if (!uses_tma(m.spec)) {
     const double k = std::min<double>(m.signature.k * m.signature.input_bytes(), m.block_bytes);
     return extent * k * 1.88 * (1 + 0.224 * operand.off_lines);
   }
@@ -85,8 +138,8 @@ double block_traffic(const Mapping& m, const Side& operand, double extent) {
 // One block of K of one tile: its arithmetic, or its way from L2.
 double block_time(const Mapping& m, const Card& card, const Side& a, const Side& b, double active) {
   const KernelSpec& spec = m.spec;
-  double math = spec.costs.block * (1 + 0.203 * active / card.multiprocessors);  // a busy card lowers its clock
-  if (is_hopper(spec)) {
+  double math = costs_of(spec).block * (1 + 0.203 * active / card.multiprocessors);  // a busy card lowers its clock
+  if (uses_tma(spec)) {
     math *= 1 + 0.00963 * (a.col_dense + b.col_dense);
     // Multicast ties two blocks' pipelines together, which pays only if B is large.
     if (m.plan.multicast > 1) math *= m.b_bytes / m.signature.batch < 2e6 ? 1.22 : 1.07;
@@ -114,7 +167,7 @@ double block_time(const Mapping& m, const Card& card, const Side& a, const Side&
 // latency.
 double block_latency(const Mapping& m, const Side& a, const Side& b) {
   if (m.spec.stages == 0) return 0.779 * (1 + 0.073 * (a.unaligned + b.unaligned));
-  if (!is_hopper(m.spec)) return 0.449;
+  if (!uses_tma(m.spec)) return 0.449;
   const double boxes = a.col_dense * m.spec.rows * row_fill(m) * m.signature.input_bytes() / 128;
   return (m.spec.family == Family::kHopper ? 0.0271 : 0.293) + 0.0111 * boxes +
          0.899 / m.spec.stages * (1 + 0.0181 * (a.off_lines + b.off_lines));
@@ -133,7 +186,7 @@ double epilogue_factor(const Mapping& m) {
   const double factor = (s.output_bytes() == 4 ? 1.05 : 1) * (is_linear ? 1 : 1.27) *
                         (form.saves_preactivation ? 1.25 : 1) *
                         (col_fill(m) / (m.plan.split > 1 ? std::min(m.plan.split, (m.spec.cols + 63) / 64) : 1) + 1.13);
-  if (!is_hopper(m.spec)) return factor * (is_aligned(out) ? 0.728 : 1.12);
+  if (!uses_tma(m.spec)) return factor * (is_aligned(out) ? 0.728 : 1.12);
   const bool bulk = form.store == hopper::Store::kBulk, transposed = form.store == hopper::Store::kTransposed;
   if (s.epilogue.adds_c || find_unrolled(form, m.spec, out, m.rows, s.output_bytes()) < 0) {
     return factor * (bulk ? 3.39 : transposed ? 4.52 : 4.01);
@@ -190,25 +243,25 @@ double modelled_time(const Mapping& m, const Card& card) {
   const auto [blocks, active, turns, load, stream_parts] = occupancy(m, card);
   const Side a = side(m, false), b = side(m, true);
   const double k = std::ceil(m.blocks / m.parts), products = k * block_time(m, card, a, b, active);
-  const double factor = epilogue_factor(m), last_finish = factor * m.spec.costs.last_finish,
-               finish = factor * m.spec.costs.finish;
+  const double factor = epilogue_factor(m), last_finish = factor * costs_of(m.spec).last_finish,
+               finish = factor * costs_of(m.spec).finish;
   const double working = m.spec.pingpong ? load * std::max(products + finish, (products + last_finish) / 2)
                                          : load * products + (std::ceil(load - 1e-9) - 1) * finish;
-  const double waiting = turns * (k * block_latency(m, a, b) + (is_hopper(m.spec) ? 0.276 : 0.67));
+  const double waiting = turns * (k * block_latency(m, a, b) + (uses_tma(m.spec) ? 0.276 : 0.67));
   const double busy = soft_max(working, waiting, 1.72), memory = memory_time(m, card, a, b);
-  double time = m.spec.costs.start + soft_max(busy, memory,
-                                              m.spec.pingpong             ? 3.24
-                                              : blocks_per_sm(m.spec) > 1 ? 3.98
-                                                                          : 2.76);
+  double time = costs_of(m.spec).start + soft_max(busy, memory,
+                                                  m.spec.pingpong             ? 3.24
+                                                  : blocks_per_sm(m.spec) > 1 ? 3.98
+                                                                              : 2.76);
   time += last_finish + join_time(m, stream_parts) + (m.plan.multicast > 1 ? 0.0947 : 0);
   // Each thread block walks through the offsets of the groups.
   if (m.signature.grouped())
-    time += m.signature.batch * (is_hopper(m.spec) ? 0.0735 : 0.0456 * std::ceil(m.tiles / blocks));
+    time += m.signature.batch * (uses_tma(m.spec) ? 0.0735 : 0.0456 * std::ceil(m.tiles / blocks));
   // Room for a second block lets the next kernel start early, and fetch its first operands meanwhile.
   if (blocks_per_sm(m.spec) > 1 && blocks > card.multiprocessors)
-    time += is_hopper(m.spec) ? 0.116 + std::min(0.0564 * memory, 0.771) : 0.177;
-  time += (is_hopper(m.spec) ? 0.34 : 0.329) * active / card.multiprocessors;  // the last block starts later
-  if (is_hopper(m.spec)) time += crowding_time(m, a, m.col_tiles);
+    time += uses_tma(m.spec) ? 0.116 + std::min(0.0564 * memory, 0.771) : 0.177;
+  time += (uses_tma(m.spec) ? 0.34 : 0.329) * active / card.multiprocessors;  // the last block starts later
+  if (uses_tma(m.spec)) time += crowding_time(m, a, m.col_tiles);
   if (m.spec.family == Family::kHopper) {
     const double loads = m.b_stays() ? std::min(m.row_tiles, blocks / m.col_tiles) : m.row_tiles;
     time += crowding_time(m, b, loads / m.plan.multicast);

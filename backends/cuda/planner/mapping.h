@@ -43,7 +43,7 @@ struct Mapping {
   // The layout in which the kernel reads an operand. A change means a repacking pass.
   Layout layout_as_read(bool is_b) const {
     const Layout now = is_b ? b : a;
-    if (!is_hopper(spec) || (is_b && spec.family == Family::kHopperSplit)) return now;
+    if (!uses_tma(spec) || (is_b && spec.family == Family::kHopperSplit)) return now;
     // The copiers are slower than the TMA unit, so an operand that is read many times is worth a pass.
     const bool in_words = plan.swap ? signature.b_in_words : signature.a_in_words;
     if (!is_b && has_copiers(spec) && in_words && col_tiles <= 2 && !signature.grouped()) return now;

@@ -88,7 +88,7 @@ const char* fusedops_kernel_names() {
   std::string names;
   for (const KernelSpec& spec : kKernels) {
 #ifndef FUSEDOPS_HOPPER
-    if (is_hopper(spec)) continue;
+    if (uses_tma(spec)) continue;
 #endif
     names += spec.name + std::string("\n");
   }
