@@ -1,6 +1,7 @@
 """``python -m ops bench``: time the ops beside their peers."""
 
 import argparse
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -37,6 +38,8 @@ def _chart_path(text: str) -> Path:
 
 
 def main(argv: list[str]) -> int:
+    if argv[:1] == ["models"]:
+        return import_module(".models", __package__).main(argv[1:])
     args = _parse(argv)
     device, cases = selection.resolve(args)
     cases = cases or family("workloads" if device.type != "cpu" else "small")

@@ -8,7 +8,7 @@ import torch
 
 from .. import planner
 from .._native.cuda import CudaBackend
-from .file import Identity, read_for
+from .file import Identity, still_offered
 
 __all__ = ["load", "unload"]
 
@@ -16,10 +16,11 @@ __all__ = ["load", "unload"]
 def load(path: str | os.PathLike[str], device: torch.device | int | None = None) -> int:
     """Makes the file's plans the choice on a CUDA device (by default the current one), and returns their number.
 
-    A file that is damaged, or was made for another card or build, raises ValueError and changes nothing.
+    Plans that this build lacks are left out, with a warning. A file that is damaged, or was made for another card,
+    raises ValueError and changes nothing.
     """
     index = torch.cuda._get_device_index(device, optional=True)
-    entries = read_for(Path(path), Identity.of(index))
+    entries = still_offered(Path(path), Identity.of(index))
     for entry in entries:
         planner.pin_plan(index, entry.signature, entry.plan)
     return len(entries)

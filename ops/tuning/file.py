@@ -1,7 +1,7 @@
 """The tuning file's format."""
 
-import hashlib
 import json
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,12 +22,10 @@ class Identity(NamedTuple):
     card: str
     capability: int
     multiprocessors: int
-    build: str  # a digest of the kernels' names
 
     @classmethod
     def of(cls, device: int) -> "Identity":
-        digest = hashlib.sha256("\n".join(sorted(planner.kernel_names())).encode()).hexdigest()[:16]
-        return cls(torch.cuda.get_device_name(device), *planner.card(device), digest)
+        return cls(torch.cuda.get_device_name(device), *planner.card(device))
 
 
 class Entry(NamedTuple):
@@ -72,18 +70,26 @@ def _record(kind: Any, fields: dict[str, Any]) -> Any:
 
 
 def read_for(path: Path, here: Identity) -> list[Entry]:
-    """The file's entries, if every one of them holds for this card and build."""
+    """The file's entries, if they were tuned on this kind of card."""
     made_on, entries = read(path)
-    if made_on[:3] != here[:3]:
+    if made_on != here:
         theirs, ours = (f"{x.card} (sm_{x.capability}, {x.multiprocessors} multiprocessors)" for x in (made_on, here))
         raise ValueError(f"{path} was tuned on {theirs}, but this card is {ours}; {CURE}")
-    if made_on.build != here.build:
-        raise ValueError(f"{path} was tuned with a build of fusedops that has other kernels; {CURE}")
-    for signature, plan in entries:
-        try:
-            candidates = planner.candidate_plans(signature, (here.capability, here.multiprocessors))
-        except ValueError as error:
-            raise ValueError(f"{path} is damaged ({error}); {CURE}") from None
-        if not any(candidate.plan == plan for candidate in candidates):
-            raise ValueError(f"{path} holds the plan {plan!r}, which this build cannot run for {signature!r}; {CURE}")
     return entries
+
+
+def still_offered(path: Path, here: Identity) -> list[Entry]:
+    """The file's entries whose plans this build has. One warning counts the others."""
+    entries, card = read_for(path, here), (here.capability, here.multiprocessors)
+    try:
+        offered = [x for x in entries if any(x.plan == plan for plan, *_ in planner.candidate_plans(x.signature, card))]
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}); {CURE}") from None
+    if retired := [entry.plan for entry in entries if entry not in offered]:
+        warnings.warn(
+            f"this build of fusedops lacks {len(retired)} of the {len(entries)} plans in {path}, such as "
+            f"{retired[0]!r}, and plans those products afresh; `python -m ops tune` renews them",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return offered

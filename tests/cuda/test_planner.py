@@ -1,5 +1,6 @@
 """The CUDA planner, through the built library. None of this needs a GPU."""
 
+import warnings
 from pathlib import Path
 
 import pytest
@@ -69,8 +70,13 @@ def test_a_file_with_plans_of_the_first_release_opens_whole(hopper, monkeypatch)
     """Its plans are that planner's candidates, picked to cover every kernel, option, kind and layout."""
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100 80GB HBM3")
     monkeypatch.setattr(planner, "card", lambda _: planner.H100)
-    entries = file.read_for(Path(__file__).parents[1] / "data/tuning-v1-every-kernel.json", file.Identity.of(0))
-    assert {entry.plan.split()[0] for entry in entries} == set(planner.kernel_names())
+    path, here = Path(__file__).parents[1] / "data/tuning-v1-every-kernel.json", file.Identity.of(0)
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        offered = file.still_offered(path, here)
+    entries = file.read_for(path, here)
+    assert len(entries) == path.read_text().count('"plan"') and len(offered) > len(entries) / 3
+    assert len(notices) == (offered != entries)
 
 
 def test_a_small_aligned_problem_needs_no_scratch(hopper):

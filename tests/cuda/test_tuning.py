@@ -9,7 +9,7 @@ from ops import planner, tuning
 from ops.tuning import command, file
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "tuning-v1.json"
-H100 = file.Identity("NVIDIA H100 80GB HBM3", 90, 132, "0123456789abcdef")
+H100 = file.Identity("NVIDIA H100 80GB HBM3", 90, 132)
 ENTRY = file.Entry("bfloat16 bfloat16 1 48 4096 4096 row col row plain", "hopper_128x256 multicast=2 swizzle=8")
 
 
@@ -28,6 +28,14 @@ def test_version_1_loads(pins):
     assert pins == [(0, *ENTRY)]
 
 
+def test_retired_plans_are_left_out_with_one_notice(tmp_path, pins):
+    retired = [file.Entry(ENTRY.signature.replace(" 48 ", f" {m} "), "retired_kernel") for m in (8, 512)]
+    file.write(tmp_path / "plans.json", H100, [retired[0], ENTRY, retired[1]])
+    with pytest.warns(RuntimeWarning, match="lacks 2 of the 3 plans.*retired_kernel") as notices:
+        assert tuning.load(tmp_path / "plans.json", 0) == 1
+    assert len(notices) == 1 and pins == [(0, *ENTRY)]
+
+
 def test_a_later_entry_replaces_its_bucket(tmp_path):
     same, other = (file.Entry(ENTRY.signature.replace(" 48 ", f" {m} "), "portable") for m in (64, 65))
     file.write(tmp_path / "plans.json", H100, [ENTRY, same, other])
@@ -39,13 +47,11 @@ def test_a_later_entry_replaces_its_bucket(tmp_path):
     [
         ("H100", "H200", "was tuned on NVIDIA H200"),
         ("132", "114", "114 multiprocessors"),
-        ("0123", "3210", "other kernels"),
         ('"version": 1', '"version": 2', "has version 2"),
         ("fusedops-tuning", "other", "not a tuning file"),
         ('"capability": 90', '"capability": "90"', "damaged"),
         ('"plan":', '"plna":', "'plan' is missing"),
         ("1 48 4096", "1 48 4097", "holds another problem"),
-        ("swizzle=8", "swizzle=9", "cannot run"),
         ("\n }\n}", "", "damaged"),
     ],
 )
