@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from . import MissingToolchain
-from .job import ROOT, Command, Job
+from .job import ROOT, Command, Job, run_tool
+from .user_torch import find_torch_npu
 
 USUAL_HOMES = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")
 DEFAULT_SOC = "Ascend910B1"  # every supported chip runs the same code; cores are counted at run time
@@ -44,16 +43,14 @@ def _soc_version() -> str:
     from tiling import TilingError, chip_named
 
     try:
-        name = chip_named(os.environ.get("SOC_VERSION") or DEFAULT_SOC).name
+        chip = chip_named(os.environ.get("SOC_VERSION") or DEFAULT_SOC)
     except TilingError as error:
         raise MissingToolchain(f"SOC_VERSION: {error}") from None
-    return DEFAULT_SOC if name == "Ascend910_93" else name  # CANN does not take the family's name
+    return chip.name if chip.is_known_to_cann else DEFAULT_SOC
 
 
 def _torch_npu(job: Job) -> Path:
-    spec = find_spec("torch_npu")  # an isolated build hides it, but it lies beside the user's torch
-    root = Path(spec.origin).parent if spec and spec.origin else job.torch.root.with_name("torch_npu")
-    if not (root / "include").is_dir():
+    if not (root := find_torch_npu(job.torch.root)):
         raise MissingToolchain(f"torch-npu was not found; install the release that matches torch {job.torch.version}")
     return root
 
@@ -68,9 +65,14 @@ def build(toolchain: Toolchain, job: Job) -> list[Path]:
         "TORCH_ROOT": job.torch.root,
         "TORCH_NPU_ROOT": _torch_npu(job),
     }
+    # CANN links each kernel's object in place, and rejects the result as an input: no folder can be built in twice.
+    folder = job.folder / "cmake"
+    if folder.exists():
+        shutil.rmtree(folder)
+    folder.mkdir(parents=True)
     # CANN relinks each library from link.txt, which only the Makefile generator writes.
-    configure: Command = [toolchain.cmake, "-G", "Unix Makefiles", "-S", ROOT / "backends/ascend", "-B", job.folder]
-    subprocess.run([*configure, *(f"-D{name}={value}" for name, value in settings.items())], check=True)
+    configure: Command = [toolchain.cmake, "-G", "Unix Makefiles", ROOT / "backends/ascend"]
+    run_tool([*configure, *(f"-D{name}={value}" for name, value in settings.items())], folder)
     jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-    subprocess.run([toolchain.cmake, "--build", job.folder, "--parallel", jobs], check=True)
-    return [job.folder / "libfusedops_ascend.so"]
+    run_tool([toolchain.cmake, "--build", ".", "--parallel", jobs], folder)
+    return [folder / "libfusedops_ascend.so"]

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,11 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, OptionError
 
-from . import BACKENDS, MissingToolchain
+from . import BACKENDS, BrokenToolchain, BuildFailure, MissingToolchain
 from .job import ROOT, Job
 from .user_torch import REQUIREMENT, find_torch
+
+OPT_OUT = "To install without it, and run on PyTorch's own ops, set FUSEDOPS_BACKENDS=none"
 
 
 def requested_backends() -> list[str] | None:
@@ -35,21 +36,30 @@ def find_toolchain(name: str) -> Any:
     return import_module(f".{name}", __package__).find_toolchain()
 
 
+def _is_needed(name: str) -> bool:
+    """Whether the user's torch is made for the backend's devices. A stray toolchain must not stop an install."""
+    try:
+        return name in find_torch().backends
+    except MissingToolchain:
+        return False
+
+
 class BuildBackends(build_ext):
     def run(self) -> None:
         package = ROOT / "ops" if self.inplace else Path(self.build_lib) / "ops"
         package.mkdir(parents=True, exist_ok=True)
-        record = {}
+        record, by_hand = {}, self.inplace and not self.editable_mode
         for name in BACKENDS:
             try:
                 record[name] = self._build(name, package)
-            except (MissingToolchain, subprocess.CalledProcessError) as error:
-                is_missing, by_hand = isinstance(error, MissingToolchain), self.inplace and not self.editable_mode
-                problem = str(error) if is_missing else "compiling it failed; `pip install -v` shows why"
-                if name in (requested_backends() or []) or (by_hand and not is_missing):
+            except (MissingToolchain, BuildFailure) as error:
+                if name in (requested_backends() or []):
                     raise CompileError(f"the {name} backend was not built: {error}") from error
-                record[name] = {"problem": problem}
-                print(f"fusedops: the {name} backend is not built: {problem}")
+                has_failed = isinstance(error, BrokenToolchain | BuildFailure)
+                if (has_failed and _is_needed(name)) or (by_hand and isinstance(error, BuildFailure)):
+                    raise CompileError(f"the {name} backend was not built: {error}. {OPT_OUT}") from error
+                record[name] = {"problem": str(error)}
+                print(f"fusedops: the {name} backend is not built: {error}")
                 if not by_hand:
                     (package / f"libfusedops_{name}.so").unlink(missing_ok=True)
         (package / "_build.json").write_text(json.dumps(record, indent=2))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import MissingToolchain
+from . import BuildFailure, MissingToolchain
 from .user_torch import Torch
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -24,6 +24,12 @@ def host_compiler() -> list[str]:
     if not shutil.which(command[0]):
         raise MissingToolchain(f"the C++ compiler {command[0]} was not found; set CXX")
     return command
+
+
+def run_tool(command: Command, folder: Path) -> None:
+    """Its messages go to the build's own output, which pip shows if the install fails."""
+    if subprocess.run(command, cwd=folder).returncode:
+        raise BuildFailure("compiling it failed; `pip install -v` shows why")
 
 
 @dataclass
@@ -63,7 +69,7 @@ class Job:
         rule = "rule run\n  command = $line\n  description = $out"
         (self.folder / "build.ninja").write_text("\n".join([rule, *self._steps, ""]))
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
-        subprocess.run([ninja, *jobs], cwd=self.folder, check=True)
+        run_tool([ninja, *jobs], self.folder)
 
     def add(self, target: Path, inputs: Sequence[Path], command: Command) -> None:
         """Adds a step that makes `target` from `inputs`."""

@@ -17,7 +17,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from . import MissingToolchain
+from . import BrokenToolchain, MissingToolchain
 from .job import HOST_FLAGS, ROOT, Job
 from .user_torch import Torch
 
@@ -31,6 +31,9 @@ TRIAL = """
 __global__ void trial(__hip_bfloat16* out, float in) { *out = __float2bfloat16(tanhf(in)); }
 """
 
+# AMD's pip packages install their tools as Python scripts, whose modules an isolated build hides by these variables.
+ENVIRONMENT = ("env", "-u", "PYTHONPATH", "-u", "PYTHONNOUSERSITE", "HIP_PLATFORM=amd")
+
 
 @dataclass(frozen=True)
 class Toolchain:
@@ -39,7 +42,8 @@ class Toolchain:
 
 
 def find_toolchain() -> Toolchain:
-    command = ("env", "HIP_PLATFORM=amd", _find_compiler(), *shlex.split(os.environ.get("HIPFLAGS", "")))
+    compiler = _find_compiler()
+    command = (*ENVIRONMENT, compiler, *shlex.split(os.environ.get("HIPFLAGS", "")))
     listed = os.environ.get("PYTORCH_ROCM_ARCH")
     wanted = architectures(listed) if listed else _installed_cards() or ARCHITECTURES
     with ThreadPoolExecutor() as pool:
@@ -47,7 +51,7 @@ def find_toolchain() -> Toolchain:
     targets = tuple(target for target, failure in failures.items() if not failure)
     if not targets or (listed and targets != wanted):
         target = next(target for target in wanted if target not in targets)
-        raise MissingToolchain(f"{command[2]} cannot compile HIP for {target}: {failures[target]}")
+        raise BrokenToolchain(f"{compiler} cannot compile HIP for {target}: {failures[target]}")
     return Toolchain(command, targets)
 
 
@@ -90,16 +94,28 @@ def build(toolchain: Toolchain, job: Job) -> list[Path]:
     command.append(f'-DFUSEDOPS_ARCHITECTURES="{names}"')
     objects = [job.compile(command, source) for source in hipify(job.torch, job.folder / "hip")]
     # torch's folder comes first, so that the library names the HIP runtime that the user's torch ships.
-    libraries = [*job.torch_libraries(), "-lamdhip64"]
+    libraries = [*job.torch_libraries(), *_pip_runtime(job), "-lamdhip64"]
     linker = [*toolchain.command, "--hip-link", "-Wno-unused-command-line-argument"]
     library = job.link(linker, objects + job.compile_binding(), "libfusedops_rocm.so", libraries)
     job.run()
     return [library]
 
 
+def _pip_runtime(job: Job) -> list[str]:
+    """Linker flags for the HIP runtime in AMD's pip package, which has it under a versioned name only."""
+    runtime = next(job.torch.root.parent.glob("_rocm_sdk_core*/lib/libamdhip64.so.*"), None)
+    if runtime is None:
+        return []
+    link = job.folder / "libamdhip64.so"
+    link.unlink(missing_ok=True)
+    link.symlink_to(runtime)
+    return [f"-L{job.folder}"]
+
+
 def _find_tool(name: str) -> str | None:
     home = os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH")
-    return shutil.which(f"{home}/bin/{name}" if home else name) or shutil.which(f"/opt/rocm/bin/{name}")
+    folders = [f"{home}/bin"] if home else [str(Path(sys.executable).parent), *os.get_exec_path()]
+    return shutil.which(name, path=os.pathsep.join([*folders, "/opt/rocm/bin"]))
 
 
 def _find_compiler() -> str:
@@ -116,7 +132,8 @@ def _supported(targets: list[str]) -> tuple[str, ...]:
 
 def _installed_cards() -> tuple[str, ...]:
     tool = _find_tool("rocm_agent_enumerator")
-    return _supported(subprocess.run([tool], capture_output=True, text=True).stdout.split()) if tool else ()
+    listing = subprocess.run([*ENVIRONMENT, tool], capture_output=True, text=True).stdout if tool else ""
+    return _supported(listing.split())
 
 
 @cache
@@ -126,7 +143,7 @@ def _try_compiling(command: tuple[str, ...], target: str) -> str | None:
         Path(folder, "trial.hip").write_text(TRIAL)
         line = [*command, "-std=c++17", f"--offload-arch={target}", "--cuda-device-only", "-c", "trial.hip"]
         result = subprocess.run(line, cwd=folder, capture_output=True, text=True)
-    complaint = re.search(r"(?i)error.*", result.stderr)
+    complaint = re.search(r"(?i)\w*error.*", result.stderr)
     return None if result.returncode == 0 else complaint[0] if complaint else f"exit status {result.returncode}"
 
 

@@ -12,6 +12,8 @@ BIAS_TABLE_BYTES = 1024
 UB_BYTES = 184 * 1024  # the top 8 KiB of 192 belong to Select and to Matmul's messages
 SYSTEM_WORKSPACE_BYTES = 16 * 1024 * 1024
 LONGEST_PLAIN_ROW = 65_535  # Matmul reads longer rows correctly only with its intrinsicsCheck option
+ALIGNMENT_BYTES = 512  # copies from and to global memory reach their full rate at multiples of this
+TALLEST_COPY = 1024  # stored rows that our MDL tilings have Matmul copy at once; it works out their offsets in int32
 
 # What the kernel in backends/ascend takes of each vector core's unified buffer, whatever the tiling.
 KERNEL_UB_BYTES = 152_064
@@ -24,6 +26,11 @@ class Chip(NamedTuple):
     @property
     def vector_cores(self) -> int:
         return self.cube_cores * VECTOR_CORES_PER_CUBE
+
+    @property
+    def is_known_to_cann(self) -> bool:
+        """Whether CANN's kernel tools take the name. On a chip that they do not know, a launch runs nothing."""
+        return self.name not in ("Ascend910_93", "Ascend910_9363")
 
 
 _MODELS_BY_CUBE_CORES = {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -36,35 +37,68 @@ def run(arguments, folder, **settings):
 
 @pytest.fixture
 def broken_toolkits(tmp_path):
-    nvcc = tmp_path / "cuda/bin/nvcc"
-    nvcc.parent.mkdir(parents=True)
-    nvcc.write_text("#!/bin/sh\nexit 1\n")
-    nvcc.chmod(0o755)
-    return {"CUDA_HOME": str(tmp_path / "cuda"), "CXX": "false", "HIPCXX": "absent", "ASCEND_HOME_PATH": "absent"}
+    """Every backend's tools are there, and each compiler fails with a message of its own."""
+    for name in ("nvcc", "hipcc", "cmake", "make"):
+        tool = tmp_path / "tools/bin" / name
+        tool.parent.mkdir(parents=True, exist_ok=True)
+        tool.write_text(f"#!/bin/sh\necho 'error: {name} is broken' >&2; exit 1\n")
+        tool.chmod(0o755)
+    rules = tmp_path / "tools/tools/tikcpp/ascendc_kernel_cmake/ascendc.cmake"
+    rules.parent.mkdir(parents=True)
+    rules.touch()
+    homes = dict.fromkeys(["CUDA_HOME", "ROCM_HOME", "ASCEND_HOME_PATH"], str(tmp_path / "tools"))
+    return homes | {"CXX": "true", "HIPCXX": "", "PATH": f"{tmp_path}/tools/bin:{os.environ['PATH']}"}
 
 
-def test_a_backend_that_was_only_detected_may_fail_to_build(checkout, broken_toolkits):
-    assert run(["setup.py", "build_ext", "--build-lib", "out"], checkout, **broken_toolkits).returncode == 0
+def stand_in_torch(site, backend, version="2.13.0"):
+    """The files by which the build knows a torch that is made for the backend's devices."""
+    for package in ["torch", *["torch_npu"] * (backend == "ascend")]:
+        (site / package).mkdir(parents=True)
+        (site / package / "__init__.py").touch()
+    facts = {"__version__": version, "cuda": "13.0" * (backend == "cuda"), "hip": "7.0" * (backend == "rocm")}
+    (site / "torch/version.py").write_text("\n".join(f"{name} = {value or None!r}" for name, value in facts.items()))
+    return str(site)
+
+
+def test_a_toolchain_for_devices_that_torch_cannot_drive_may_fail(checkout, broken_toolkits, tmp_path):
+    site = stand_in_torch(tmp_path / "site", "cpu")
+    result = run(["setup.py", "build_ext", "--build-lib", "out"], checkout, PYTHONPATH=site, **broken_toolkits)
+    assert result.returncode == 0, result.stderr
     record = json.loads((checkout / "out/ops/_build.json").read_text())
     assert "compiling it failed" in record["cuda"]["problem"]
-    assert "was not found" in record["rocm"]["problem"]
+    assert "hipcc is broken" in record["rocm"]["problem"]
+    assert "torch-npu was not found" in record["ascend"]["problem"]
+
+
+@pytest.mark.parametrize(("backend", "tool"), [("cuda", "nvcc"), ("rocm", "hipcc"), ("ascend", "cmake")])
+def test_a_failed_build_for_torchs_own_devices_fails_the_install(checkout, broken_toolkits, tmp_path, backend, tool):
+    settings = broken_toolkits | {"PYTHONPATH": stand_in_torch(tmp_path / "site", backend)}
+    result = run(["setup.py", "build_ext"], checkout, **settings)
+    assert result.returncode != 0 and f"{tool} is broken" in result.stdout + result.stderr
+    assert re.search(f"the {backend} backend was not built.*FUSEDOPS_BACKENDS=none", result.stderr)
+    assert run(["setup.py", "build_ext"], checkout, FUSEDOPS_BACKENDS="none", **settings).returncode == 0
 
 
 @pytest.mark.parametrize(
     ("backends", "message"),
-    [("cuda", "the cuda backend was not built"), ("rocm", "was not found"), ("cuda,metal", "expected none or some of")],
+    [("cuda", "the cuda backend was not built"), ("rocm", "is broken"), ("cuda,metal", "expected none or some of")],
 )
-def test_a_requested_backend_may_not(checkout, broken_toolkits, backends, message):
+def test_a_requested_backend_must_build(checkout, broken_toolkits, backends, message):
     result = run(["setup.py", "build_ext"], checkout, FUSEDOPS_BACKENDS=backends, **broken_toolkits)
     assert result.returncode != 0 and message in result.stderr
 
 
-def test_an_old_torch_is_left_alone(checkout, tmp_path):
-    (tmp_path / "site/torch").mkdir(parents=True)
-    (tmp_path / "site/torch/__init__.py").touch()
-    (tmp_path / "site/torch/version.py").write_text("__version__ = '2.9.1+rocm6.4'")
-    result = run(["setup.py", "egg_info"], checkout, PYTHONPATH=str(tmp_path / "site"))
-    assert result.returncode != 0 and "needs torch>=2.10, and this environment has 2.9.1+rocm6.4" in result.stderr
+@pytest.mark.parametrize("version", ["2.9.1+rocm6.4", "2.10.0a0+git1234"])
+def test_an_old_torch_is_left_alone(checkout, tmp_path, version):
+    result = run(["setup.py", "egg_info"], checkout, PYTHONPATH=stand_in_torch(tmp_path / "site", "rocm", version))
+    assert result.returncode != 0 and f"needs torch>=2.10, and this environment has {version}" in result.stderr
+
+
+def test_the_torch_that_torch_npu_needs_is_left_alone_by_a_build_in_another_environment(tmp_path, monkeypatch):
+    root = Path(stand_in_torch(tmp_path, "ascend", "2.9.0")) / "torch"
+    monkeypatch.setattr(user_torch, "_torch_folder", lambda python: None if python in (None, sys.executable) else root)
+    with pytest.raises(SystemExit, match=r"has 2\.9\.0; upgrade torch, torch-npu and CANN together"):
+        user_torch.find_torch()
 
 
 def test_a_wheel_from_the_sdist_runs_from_another_folder(checkout, tmp_path):
