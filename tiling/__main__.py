@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .chips import chip_named
-from .problem import ELEMENT_BYTES, Problem, TilingError
+from .problem import ELEMENT_BYTES, TEMPLATES, Problem, TilingError
 from .search import generate
 from .summary import summary
 
@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--transpose-a", action="store_true", help="a is stored as [K, M]")
     parser.add_argument("--transpose-b", action="store_true", help="b is stored as [N, K], like a Linear's weight")
     parser.add_argument("--bias", action=argparse.BooleanOptionalAction, default=True, help="add a float32 bias")
+    parser.add_argument("--template", choices=TEMPLATES, default="mdl", help="of Matmul (default: %(default)s)")
     parser.add_argument("--cores", type=int, help="vector cores to divide the product among (default: all)")
     parser.add_argument("--base", type=_base_tile, metavar="MxN", help="fix the base tile, such as 256x128")
     parser.add_argument("--json", action="store_true", help="print the 50 fields as one object, not the summary")
@@ -40,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        problem = Problem(args.m, args.n, args.k, args.dtype, args.transpose_a, args.transpose_b, args.bias)
+        problem = Problem(
+            args.m, args.n, args.k, args.dtype, args.transpose_a, args.transpose_b, args.bias, args.template
+        )
         tiling = generate(problem, args.soc, cores=args.cores, base=args.base)
         if args.out:
             args.out.write_bytes(tiling.to_bytes())

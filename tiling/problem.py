@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+TEMPLATES = ("mdl", "norm")  # of the Matmul that will run the tiling
 ACCUMULATOR_BYTES = 4  # sums and bias are float32 whatever the inputs
 FRACTAL = 16  # the cube unit works on 16 x 16 squares
 INT32_MAX = 2**31 - 1
@@ -31,6 +32,7 @@ class Problem:
     transpose_a: bool = False
     transpose_b: bool = False
     bias: bool = True
+    template: str = "mdl"
 
     def __post_init__(self) -> None:
         for name, size in (("M", self.m), ("N", self.n), ("K", self.k)):
@@ -40,6 +42,8 @@ class Problem:
                 )
         if self.dtype not in ELEMENT_BYTES:
             raise TilingError(f"dtype must be one of {', '.join(ELEMENT_BYTES)}, got {self.dtype!r}")
+        if self.template not in TEMPLATES:
+            raise TilingError(f"template must be one of {', '.join(TEMPLATES)}, got {self.template!r}")
 
     @property
     def element_bytes(self) -> int:

@@ -36,14 +36,14 @@ def buffers(tiling: CubeTiling, problem: Problem) -> list[Buffer]:
     ]
 
 
-def violations(tiling: CubeTiling, problem: Problem, chip: Chip, *, mdl: bool = False) -> list[str]:
-    """One sentence for each broken rule. `mdl` adds the rules of Matmul's MDL template; our kernel uses Norm."""
+def violations(tiling: CubeTiling, problem: Problem, chip: Chip) -> list[str]:
+    """One sentence for each broken rule. The MDL template has those of Norm and two more."""
     if out_of_range := list(_range_violations(tiling)):
         return out_of_range  # the other rules divide by these fields
     return [
         *_shape_violations(tiling, problem, chip),
         *_tile_violations(tiling, problem),
-        *(_mdl_violations(tiling) if mdl else ()),
+        *(_mdl_violations(tiling) if problem.template == "mdl" else ()),
     ]
 
 

@@ -79,7 +79,7 @@ def _trial(device: torch.device) -> None:
         raise AssertionError(f"the relative RMS error is {error:.2g}")
 
 
-_KERNEL = Kernel("gated_matmul", backends=("cuda",), trial=_trial)
+_KERNEL = Kernel("gated_matmul", backends=("cuda", "ascend"), trial=_trial)
 
 
 def _run(keep: bool, a: Tensor, b_gate: Tensor, b_up: Tensor, out_dtype: torch.dtype | None) -> tuple[Any, ...]:

@@ -1,46 +1,19 @@
 """Which backend serves each device, and for each call the choice between a kernel and the PyTorch definition."""
 
-import ctypes
 import os
 import threading
 import warnings
 from collections.abc import Callable, Collection
-from functools import cached_property
-from importlib import import_module
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._core import compat
+from .ascend import AscendBackend
 from .cuda import CudaBackend
 from .library import Backend, Unavailable
 from .rocm import RocmBackend
-
-
-class AscendBackend(Backend):
-    """Ascend has its own binding. Its glue module has `load(path)`, `device_count()`, and a function for each Kernel
-    that it serves, with the private op's name and signature, which raises Unavailable for a call that it cannot serve.
-    """
-
-    @cached_property
-    def glue(self) -> Any:
-        return import_module(".ascend", __package__)
-
-    def open(self, path: Path) -> ctypes.CDLL:
-        self.glue.load(path)
-        return super().open(path)
-
-    def device_count(self) -> int:
-        return self.glue.device_count() if self.library else 0
-
-    def function(self, name: str, *, guarded: bool = False) -> Callable[..., Any]:
-        return getattr(self.glue, name)
-
-    def serves_every_device(self) -> bool:
-        return False  # its glue has to see each call
-
 
 BACKENDS = {
     "cuda": CudaBackend("cuda", "cuda", checks_itself=False),

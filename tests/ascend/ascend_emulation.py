@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from build_support.job import ROOT, Job, host_compiler
 from build_support.user_torch import find_torch
-from ops._native.backends import AscendBackend
+from ops._native.ascend import AscendBackend
 from ops.tiling import chip_named
 
 SOURCES = Path(__file__).parent / "emulator"

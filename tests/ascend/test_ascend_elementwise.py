@@ -33,6 +33,12 @@ def test_dense_operands_go_uncopied_to_every_core_through_double_buffers(emulato
     assert (launch["addresses"], launch["blocks"], launch["queue_buffers"]) == ([x.data_ptr(), y.data_ptr()], 48, 2)
 
 
+@pytest.mark.parametrize(("name", "most"), [("tanh", 16), ("sigmoid", 8)])
+def test_half_activations_take_few_vector_passes(emulator, name, most):
+    getattr(ops, name)(torch.zeros(CHUNK, dtype=torch.bfloat16))
+    assert emulator.launches[0]["vector_passes"] <= most  # both conversions included
+
+
 def test_offsets_past_32_bits(emulator):
     # Told that 2^20 cores share the work, the one that is launched does only the first chunk and the last.
     cores = 2**20

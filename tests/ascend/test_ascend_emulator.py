@@ -3,9 +3,9 @@
 import pytest
 import torch
 from ascend_emulation import Rejected, mirror, sparse_file
+from ops.tiling.chips import SYSTEM_WORKSPACE_BYTES
 
 from ops.tiling import Problem, generate
-from ops.tiling.chips import SYSTEM_WORKSPACE_BYTES
 
 VECTOR_FAULTS = {
     "buffers_too_large": "exceed the unified buffer",
@@ -55,6 +55,8 @@ TILING_FAULTS = [
     ({"baseM": 256, "baseN": 256}, "L0C"),
     ({"baseN": 272, "isBias": 1}, "bias table"),
     ({"stepKa": 512, "depthA1": 512}, "L1 overflows"),
+    ({"singleCoreK": 32, "stepM": 2, "depthA1": 2}, "all of K"),
+    ({"singleCoreK": 48, "stepKa": 2, "depthA1": 2}, "must divide"),
 ]
 
 

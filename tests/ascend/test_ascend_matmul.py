@@ -8,15 +8,16 @@ from ascend_emulation import mapped, mirror, sparse_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matmul_cases import DTYPES, Case, assert_accurate
+from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
 
 import ops
 from ops import tiling
+from ops._matmul.accuracy import assert_within
 from ops._matmul.cases import LAYOUTS
 from ops._matmul.operator import fused_matmul
 from ops._matmul.spec import ACTIVATIONS, Problem
 from ops._native.ascend import product
 from ops._native.ascend.arguments import MatmulArguments
-from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
 
 HALF = torch.float16
 REFERENCE = Case(1024, 640, 256, HALF, b_layout="row", float32_terms=True, float32_out=True)
@@ -93,6 +94,32 @@ def test_operands_are_not_copied(emulator, layout):
     assert launch["addresses"][:4] == [tensor.data_ptr() for tensor in problem[:4]]
 
 
+def test_a_repeated_call_is_not_planned_again(emulator, monkeypatch):
+    problem = Case(9, 7, 5, HALF, beta=0.5, a_batch=(2,)).build()
+    assert_runs(problem)
+    monkeypatch.setattr(product, "_plan", None)
+    assert_runs(problem._replace(a=problem.a + 1, c=problem.c * 2))
+
+
+def test_a_kept_plan_serves_only_calls_like_its_own(emulator):
+    problem = Case(8, 8, 8, alpha="number").build()
+    strided = Case(8, 8, 8, a_layout="strided").build().a
+    changes = [{}, {"a": problem.a.t()}, {"a": strided}, {"a": strided}, {"bias": None}, {"slope": 2.0}, {"scale": 3.0}]
+    for change in changes:
+        assert_runs(problem._replace(**change))
+    signs = [ops.matmul_prelu(-torch.ones(1, 1), torch.ones(1, 1), None, slope).signbit() for slope in (0.0, -0.0)]
+    assert signs == [True, False]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_gated_product_is_two_launches_and_rounds_once(emulator, dtype):
+    a, b = Case(33, 2 * 45, 70, dtype, a_batch=(2,)).build()[:2]
+    gate, up = (a.double() @ b.double()).chunk(2, -1)
+    expected = torch.nn.functional.silu(gate) * up
+    assert_within(ops.matmul_gated_silu(a, *b.chunk(2, 1)), expected, 2**-15 * expected.abs() + 1e-5)
+    assert len(emulator.launches) == 2
+
+
 def test_private_formats_are_unpacked_before_strides_are_read(emulator):
     problem = Case(9, 7, 5, beta=1.0).build()
     tiled = [torch.full_like(tensor, torch.nan) for tensor in problem[:5]]
@@ -113,6 +140,39 @@ def test_small_terms_survive_a_large_one(small, npu):
     # Sized so that four terms, a slice or a plane falls just short of half an ulp of the first.
     a = torch.full((1, 16384), small * 2**-24).index_fill(1, torch.tensor(0), 1.0)
     assert_runs(Problem(a.to(npu), torch.ones(16384, 1, device=npu)))
+
+
+@pytest.fixture
+def one_cube(emulator):
+    """Each of its two vector cores gets a large block of a product that is small enough to emulate."""
+    emulator.chip = tiling.Chip("Ascend910B1", 1)
+    return emulator
+
+
+def test_l1_is_filled_several_tiles_at_a_time(one_cube):
+    assert_runs(Case(256, 256, 2048, HALF).build())
+    base_tiles = 2 * 2 * 2048 // 64  # of a and b, on two cores that each have one 128 x 256 x 64 tile
+    assert one_cube.launches[0]["l1_copies"] <= base_tiles / 4
+
+
+@pytest.mark.parametrize("k", [2048, 4096])
+def test_float32_slices_do_not_multiply_the_traffic(one_cube, monkeypatch, k):
+    problem = Case(1024, 256, k).build()
+    assert_runs(problem)
+    monkeypatch.setattr(product, "_launches", {})
+    monkeypatch.setitem(product.SLICE_DEPTH, torch.float32, k)
+    ops.matmul(problem.a, problem.b)
+    sliced, whole = one_cube.launches
+    assert sliced["products"] == 16 * whole["products"]
+    assert sliced["cube_bytes"] < 1.2 * whole["cube_bytes"]
+
+
+@pytest.mark.parametrize("k", [2048, 8192])
+def test_a_large_blocks_worst_error_is_the_promised_one_for_each_2048_of_k(one_cube, k):
+    a = torch.full((256, k), 0.24 * 2**-24).index_fill(1, torch.tensor(0), 1.0)
+    a[1::2] = 0.1
+    error = (ops.matmul(a, torch.ones(k, 128)) / a.double().sum(1, keepdim=True) - 1).abs().max()
+    assert error <= k // 2048 * 2**-18
 
 
 def test_half_results_are_rounded_once(npu):
@@ -144,6 +204,13 @@ def test_input_offsets_past_32_bits(emulator):
     b = far_apart(emulator.folder, "b", b, (2**32, 3, 1))
     assert_runs(Problem(a, b, bias, alpha, activation="prelu"))
     assert emulator.launches[0]["addresses"][:2] == [a.data_ptr(), b.data_ptr()]
+
+
+def test_the_tallest_copy_of_long_rows_stays_within_int32(emulator):
+    a, b = Case(40, 3, 4096, HALF, b_layout="row").build()[:2]
+    b = far_apart(emulator.folder, "b", b, (2**21, 1))
+    assert_runs(Problem(a, b))
+    assert emulator.launches[0]["addresses"][1] == b.data_ptr()
 
 
 def test_rows_too_far_apart_for_matmul_are_copied(emulator):

@@ -3,6 +3,7 @@ import json
 import struct
 import subprocess
 import sys
+import time
 import timeit
 from pathlib import Path
 from statistics import geometric_mean
@@ -10,10 +11,11 @@ from statistics import geometric_mean
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ops.tiling.__main__ import main
+from ops.tiling.chips import CHIPS, TALLEST_COPY
+from ops.tiling.problem import TEMPLATES
 
 from ops.tiling import CubeTiling, Problem, TilingError, chip_named, generate, modelled_cycles, violations
-from ops.tiling.__main__ import main
-from ops.tiling.chips import CHIPS
 
 B1 = chip_named("Ascend910B1")
 REFERENCE = Problem(1024, 640, 256)
@@ -25,13 +27,13 @@ VENDOR_FIELDS = list(VENDOR_ROWS[0])[5:]
 
 def vendor_tiling(row):
     tiling = CubeTiling(**{name: int(row[name]) for name in VENDOR_FIELDS})
-    return tiling, Problem(tiling.M, tiling.N, tiling.Ka)
+    return tiling, Problem(tiling.M, tiling.N, tiling.Ka, template=row["template"])
 
 
 def test_validator_accepts_every_vendor_tiling():
     assert len(VENDOR_ROWS) == 96
     for row in VENDOR_ROWS:
-        assert violations(*vendor_tiling(row), B1, mdl=row["template"] == "mdl") == []
+        assert violations(*vendor_tiling(row), B1) == []
 
 
 def test_validator_accepts_the_published_float32_tile():
@@ -62,7 +64,7 @@ def test_validator_accepts_the_published_float32_tile():
 )
 def test_validator_names_the_broken_rule(change, complaint):
     tiling, problem = vendor_tiling(VENDOR_ROWS[2])
-    assert complaint in "; ".join(violations(tiling._replace(**change), problem, B1, mdl=True))
+    assert complaint in "; ".join(violations(tiling._replace(**change), problem, B1))
 
 
 def test_never_worse_than_the_vendor_under_the_model():
@@ -84,7 +86,9 @@ def test_reference_problem():
 
 sizes = st.integers(0, 31).flatmap(lambda bits: st.integers(max(2**bits // 2, 1), max(2**bits - 1, 1)))
 dtypes = st.sampled_from(["float16", "bfloat16", "float32"])
-problems = st.builds(Problem, sizes, sizes, sizes, dtypes, st.booleans(), st.booleans(), st.booleans())
+problems = st.builds(
+    Problem, sizes, sizes, sizes, dtypes, st.booleans(), st.booleans(), st.booleans(), st.sampled_from(TEMPLATES)
+)
 bases = st.none() | st.sampled_from([(16, 16), (256, 128), (128, 256), (1024, 32), (48, 80)])
 
 
@@ -108,11 +112,44 @@ def test_blocks_partition_the_output_and_buffers_fit(problem, chip, cores, base)
     assert t.baseM * t.baseN * 4 * t.dbL0C <= 131_072
     assert t.baseN * 4 * t.isBias <= 1024
     assert (t.baseM * t.depthA1 + t.baseN * t.depthB1) * line + t.baseN * 4 * t.isBias <= 524_032
+    if problem.template == "mdl":
+        assert (t.stepKa * t.baseK if problem.transpose_a else t.stepM * t.baseM) <= TALLEST_COPY
+        assert (t.stepN * t.baseN if problem.transpose_b else t.stepKb * t.baseK) <= TALLEST_COPY
+        # The kernel's last slice may have any shorter K, for which MDL's rules must hold too.
+        assert t.stepKa == t.stepKb or max(t.stepKa, t.stepKb) * t.baseK >= problem.k
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (8192, 8192, 8192), (2048, 11008, 4096), (16384, 3072, 4096)])
+def test_large_products_get_the_vendors_recommended_tile_and_split_on_512_bytes(shape, transpose_b):
+    t = generate(Problem(*shape, transpose_b=transpose_b))
+    assert (sorted([t.baseM, t.baseN]), t.baseK) == ([128, 256], 64)
+    assert (t.dbL0A, t.dbL0B, t.depthA1 // t.stepKa, t.depthB1 // t.stepKb) == (2, 2, 2, 2)
+    b_splits = [t.stepKb * t.baseK] if transpose_b else [t.singleCoreN, t.baseN]
+    assert all(2 * split % 512 == 0 for split in [t.stepKa * t.baseK, *b_splits])
+
+
+def test_misalignment_is_charged():
+    problem = Problem(4096, 4096, 4096)
+    aligned = generate(problem)
+    misaligned = aligned._replace(stepKa=5, depthA1=10, stepKb=5, depthB1=10)
+    assert violations(misaligned, problem, B1) == []
+    assert modelled_cycles(misaligned, problem) > 1.1 * modelled_cycles(aligned, problem)
+
+
+def test_the_norm_templates_output_is_the_one_of_release_0_1_0():
+    problem = Problem(1024, 640, 256, template="norm")
+    t = generate(problem, cores=2, base=(256, 128))
+    assert t[:18] == (2, 1024, 640, 256, 256, 512, 640, 256, 256, 128, 64, 4, 20, 1, 5, 1, 0, 0)
+    assert (t.shareL1Size, modelled_cycles(t, problem)) == (459_264, 159_744)
 
 
 def test_search_is_quick_and_cached():
     for problem in {vendor_tiling(row)[1] for row in VENDOR_ROWS}:
-        assert min(timeit.repeat(lambda p=problem: generate.__wrapped__(p), number=1, repeat=10)) < 2e-3
+        assert (
+            min(timeit.repeat(lambda p=problem: generate.__wrapped__(p), number=1, repeat=10, timer=time.process_time))
+            < 2e-3
+        )
     assert generate(REFERENCE) is generate(Problem(1024, 640, 256))
 
 
@@ -156,6 +193,7 @@ def test_summary_shows_the_grid_and_each_buffer(capsys):
         ("--base 0x128", "baseM must be positive"),
         ("--base 256", "such as 256x128"),
         ("--cores 41 --soc 910B3", "from 1 to 40"),
+        ("--template basic", "choose from"),
         ("--m 0", "M must be"),
         ("--k 2147483648", "2,147,483,647"),
         ("--out .", "directory"),

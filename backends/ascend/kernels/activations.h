@@ -1,7 +1,8 @@
 // The activation functions, on float32 arrays.
 //
-// They are built from adds, multiplies and one divide. CANN's Tanh loses relative accuracy near 0, and it states no
-// accuracy for Exp on these chips. The polynomials are minimax fits of the relative error.
+// For a float32 result they are built from adds, multiplies and one divide: CANN's Tanh loses relative accuracy near 0,
+// and it states no accuracy for Exp on these chips. A result that is rounded to half precision needs only 16 bits, and
+// a fraction of the passes. The polynomials are minimax fits of the relative error.
 #pragma once
 
 #include "../../common/abi.h"
@@ -17,15 +18,20 @@ class Activations {
   __aicore__ inline Activations(const Lanes& lanes, const Floats& temporaries, int32_t stride)
       : v_(lanes), p_(temporaries), q_(temporaries[stride]), r_(temporaries[2 * stride]), s_(temporaries[3 * stride]) {}
 
-  // In place. PReLU has a method of its own.
-  __aicore__ inline void apply(Activation activation, const Floats& z) const {
+  // In place, as accurately as `result` needs. PReLU has a method of its own.
+  __aicore__ inline void apply(Activation activation, const Floats& z, DType result) const {
+    const bool for_half = result != DType::kFloat32;
     if (activation == Activation::kRelu) relu(z);
     if (activation == Activation::kGelu) gelu(z);
-    if (activation == Activation::kTanh) tanh(z);
-    if (activation == Activation::kSigmoid) sigmoid(z, z);
-    if (activation == Activation::kSilu) {
-      sigmoid(s_, z);
-      v_.multiply(z, z, s_);
+    if (activation == Activation::kTanh) for_half ? tanh_for_half(z) : tanh(z);
+    if (activation == Activation::kSigmoid) for_half ? sigmoid_for_half(z, z) : sigmoid(z, z);
+    if (activation == Activation::kSilu) times_sigmoid(z, z, for_half);
+    if (activation == Activation::kGeluTanh) {  // z * sigmoid(z * (linear + cubic * z^2))
+      v_.multiply(s_, z, z);
+      v_.multiply(s_, s_, 0.0713548163f);
+      v_.add(s_, s_, 1.59576912f);
+      v_.multiply(s_, s_, z);
+      times_sigmoid(z, s_, for_half);
     }
   }
 
@@ -81,6 +87,36 @@ class Activations {
     v_.compare(z, AscendC::CMPMODE::LT, 0.0f);
     v_.select(p_, p_, 1.0f);
     v_.divide(out, p_, q_);
+  }
+
+  // Both sides of 1 / (1 + exp(-z)) are scaled by exp(-7), so that nothing overflows while bfloat16 has a result.
+  __aicore__ inline void sigmoid_for_half(const Floats& out, const Floats& z) const {
+    constexpr float kScale = 9.11881966e-4f;
+    v_.multiply(p_, z, -1.0f);
+    v_.add(p_, p_, -7.0f);
+    v_.exp(p_, p_);
+    v_.add(p_, p_, kScale);
+    v_.fill(q_, kScale);
+    v_.divide(out, q_, p_);
+  }
+
+  __aicore__ inline void times_sigmoid(const Floats& z, const Floats& argument, bool for_half) const {
+    for_half ? sigmoid_for_half(s_, argument) : sigmoid(s_, argument);
+    v_.multiply(z, z, s_);
+  }
+
+  // z * P(z^2) / Q(z^2) is within 2^-17 of tanh up to 6, from where on both round to 1.
+  __aicore__ inline void tanh_for_half(const Floats& z) const {
+    v_.at_most(z, z, 6.0f);
+    v_.at_least(z, z, -6.0f);
+    v_.multiply(r_, z, z);
+    v_.add(p_, r_, 75.8177621f);
+    v_.multiply(p_, p_, r_);
+    v_.add(p_, p_, 660.253684f);
+    v_.multiply(p_, p_, z);
+    v_.times_polynomial(q_, r_, 0.037153217f, 11.6278399f, 295.870845f);
+    v_.add(q_, q_, 660.258522f);
+    v_.divide(z, p_, q_);
   }
 
   __aicore__ inline void tanh(const Floats& z) const {

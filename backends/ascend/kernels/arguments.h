@@ -21,6 +21,7 @@ struct MatmulArguments {
   int32_t cores;      // vector cores that share the batch's blocks
   int32_t band_rows;  // rows of a block that a plane of one core's scratch area holds
   int32_t activation;
+  int32_t gated;  // c multiplies the activation's result, and is not added to z
   int32_t alpha_per_column;
   int32_t bias_dtype;
   int32_t alpha_dtype;
@@ -32,7 +33,7 @@ struct MatmulArguments {
   int32_t tiling[50];
 };
 
-// out = activation(x + y) over dense arrays. Where y is absent, `addend` stands for it.
+// out = activation(x), or with no activation x + y, over dense arrays. Where y is absent, `addend` stands for it.
 struct ElementwiseArguments {
   int64_t count;
   int32_t cores;
@@ -40,5 +41,5 @@ struct ElementwiseArguments {
   int32_t x_dtype;
   int32_t y_dtype;
   int32_t out_dtype;
-  float addend;  // -0 changes nothing, not even the sign of a zero
+  float addend;
 };

@@ -1,4 +1,4 @@
-// What a vector core does with finished sums: scale, bias, addend, activation, one rounding.
+// What a vector core does with finished sums: scale, bias, addend, activation, gate, one rounding.
 #pragma once
 
 #include "arguments.h"
@@ -84,9 +84,10 @@ class BandEpilogue {
     }
     if (arguments_.scale != 1.0f) lanes.multiply(z, z, arguments_.scale);
     if (adds_bias()) with_each_row<false>(z, z, bias_.Get<float>(), chunk);
-    if (tensors_.c != nullptr) {
-      const int64_t offset = batch * arguments_.c_batch_stride + row * arguments_.c_pitch + column;
-      core_.load(spare, Place{tensors_.c, static_cast<DType>(arguments_.c_dtype), offset, arguments_.c_pitch}, chunk);
+    const Place c{tensors_.c, static_cast<DType>(arguments_.c_dtype),
+                  batch * arguments_.c_batch_stride + row * arguments_.c_pitch + column, arguments_.c_pitch};
+    if (tensors_.c != nullptr && !arguments_.gated) {
+      core_.load(spare, c, chunk);
       lanes.multiply(spare, spare, arguments_.beta);
       lanes.add(z, z, spare);
     }
@@ -96,12 +97,18 @@ class BandEpilogue {
       core_.store(Place{tensors_.preactivation, out_dtype, offset, tiling_.N}, z, chunk);
     }
     activate(z, chunk);
+    if (arguments_.gated) {
+      core_.load(spare, c, chunk);
+      lanes.multiply(z, z, spare);
+    }
     core_.store(Place{tensors_.out, out_dtype, offset, tiling_.N}, z, chunk);
   }
 
   __aicore__ inline void activate(const Floats& z, const Chunk& chunk) {
     const auto activation = static_cast<Activation>(arguments_.activation);
-    if (activation != Activation::kPRelu) return core_.activations(chunk).apply(activation, z);
+    // Near 0, a product's sigmoid is promised more bits than the half-precision formula has.
+    const auto result = activation == Activation::kSigmoid ? DType::kFloat32 : static_cast<DType>(arguments_.out_dtype);
+    if (activation != Activation::kPRelu) return core_.activations(chunk).apply(activation, z, result);
     if (arguments_.alpha_per_column) {
       with_each_row<true>(core_.spare(), z, alpha_.Get<float>(), chunk);
     } else {

@@ -43,7 +43,15 @@ class Lanes {
     AscendC::Abs(out, x, count_);
     finish_vector_work();
   }
-  // NaN passes.
+  __aicore__ inline void exp(const Floats& out, const Floats& x) const {
+    AscendC::Exp(out, x, count_);
+    finish_vector_work();
+  }
+  // NaN passes through both.
+  __aicore__ inline void at_most(const Floats& out, const Floats& x, float ceiling) const {
+    AscendC::Mins(out, x, ceiling, count_);
+    finish_vector_work();
+  }
   __aicore__ inline void at_least(const Floats& out, const Floats& x, float floor) const {
     AscendC::Maxs(out, x, floor, count_);
     finish_vector_work();

@@ -11,8 +11,11 @@
 
 namespace fusedops::ascend {
 
-// The Norm template with intrinsicsCheck, without which rows of over 65,535 elements are read wrongly.
-constexpr MatmulConfig kCubeConfig = GetNormalConfig(true);
+// The MDL template, which fills L1 many base tiles at a time. Without intrinsicsLimit, rows of over 65,535 elements
+// are read wrongly. enUnitFlag lets a tile's sums leave while its last product still runs.
+constexpr MatmulConfig kCubeConfig =
+    GetMDLConfig(/*intrinsicsLimit=*/true, /*batchLoop=*/false, /*doMTE2Preload=*/0, /*isVecND2NZ=*/false,
+                 /*isPerTensor=*/false, /*hasAntiQuantOffset=*/false, /*enUnitFlag=*/true);
 
 template <typename T, bool kTransposed = false>
 using InGlobalMemory = AscendC::MatmulType<AscendC::TPosition::GM, CubeFormat::ND, T, kTransposed>;

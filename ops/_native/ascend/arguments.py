@@ -17,7 +17,7 @@ class MatmulArguments(Structure):
     _fields_ = (
         *_fields(c_int64, "batch depth a_batch_stride b_batch_stride c_batch_stride c_pitch"),
         *_fields(c_int32, "a_pitch b_pitch transpose_a transpose_b planes cores band_rows activation"),
-        *_fields(c_int32, "alpha_per_column bias_dtype alpha_dtype c_dtype out_dtype"),
+        *_fields(c_int32, "gated alpha_per_column bias_dtype alpha_dtype c_dtype out_dtype"),
         *_fields(c_float, "scale beta slope"),
         ("tiling", c_int32 * 50),
     )

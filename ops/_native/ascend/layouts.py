@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...tiling.chips import TALLEST_COPY
 from ...tiling.problem import INT32_MAX
 
-LONGEST_TILE_SIDE = 1024  # rows that Matmul copies at once; it works out their offsets in int32
 LONGEST_COPY_PITCH = 2**30  # DataCopyPad holds the gap between float32 rows in 32 bits
+
+Form = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]  # all that a plan may know of a tensor
 
 
 class Matrices(NamedTuple):
@@ -19,6 +21,10 @@ class Matrices(NamedTuple):
     tensor: Tensor
     pitch: int
     transposed: bool = False
+
+
+def form_of(tensor: Tensor) -> Form:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def as_batches(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -52,10 +58,10 @@ def _packed(tensor: Tensor) -> Tensor:
 def for_cube(tensor: Tensor) -> Matrices:
     for transposed, stored in ((False, tensor), (True, tensor.mT)):
         pitch = _pitch(stored)
-        if pitch is not None and pitch * (min(stored.shape[1], LONGEST_TILE_SIDE) - 1) <= INT32_MAX:
+        if pitch is not None and pitch * (min(stored.shape[1], TALLEST_COPY) - 1) <= INT32_MAX:
             return Matrices(tensor, pitch, transposed)
     _, rows, columns = tensor.shape
-    if columns * LONGEST_TILE_SIDE > INT32_MAX and rows < columns:
+    if columns * TALLEST_COPY > INT32_MAX and rows < columns:
         return Matrices(_packed(tensor.mT).mT, rows, True)
     return Matrices(_packed(tensor), columns)
 

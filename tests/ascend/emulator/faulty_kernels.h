@@ -62,7 +62,7 @@ inline void vector_kernel(std::string_view fault, GM_ADDR data) {
 inline void cube_kernel(std::string_view fault, GM_ADDR data, GM_ADDR workspace, TCubeTiling tiling) {
   using Type = MatmulType<TPosition::GM, CubeFormat::ND, float>;
   TPipe pipe;
-  Matmul<Type, Type, Type, Type> cube;
+  Matmul<Type, Type, Type, Type, CFG_MDL> cube;
   TQue<TPosition::VECIN, 1> in;
   if (fault == "idle_core_leaves" && GetBlockIdx() > 0) return;
   if (fault == "buffers_first") pipe.InitBuffer(in, 2, 1024);

@@ -2,6 +2,7 @@
 // Only the overloads and element types that those chips have, and that we need, exist here.
 #pragma once
 
+#include <bit>
 #include <cstring>
 
 #include "tensors.h"
@@ -40,6 +41,11 @@ namespace emulator {
 
 using Floats = AscendC::LocalTensor<float>;
 
+inline void begin_vector_pass() {
+  core->begin(PIPE_V);
+  ++launch.vector_passes;
+}
+
 // One vector instruction: out[i] = function(i, sources[i]...).
 template <typename T, typename Function, typename... Sources>
 void map(const AscendC::LocalTensor<T>& out, int64_t count, Function function, const Sources&... sources) {
@@ -59,14 +65,14 @@ void map(const AscendC::LocalTensor<T>& out, int64_t count, Function function, c
 
 template <typename T, typename Function, typename... Sources>
 void elementwise(const AscendC::LocalTensor<T>& out, int64_t count, Function function, const Sources&... sources) {
-  core->begin(PIPE_V);
+  begin_vector_pass();
   map(out, count, [&](int64_t, auto... values) { return function(values...); }, sources...);
 }
 
 template <typename... Sources>
 void select(const Floats& out, const AscendC::LocalTensor<uint8_t>& mask, int64_t count, float scalar,
             const Sources&... sources) {
-  core->begin(PIPE_V);
+  begin_vector_pass();
   const uint8_t* bits = mask.emulated_read((count + 7) / 8);
   const auto pick = [&](int64_t i, float if_true, auto... if_false) {
     return bits[i / 8] >> i % 8 & 1 ? if_true : std::array{if_false..., scalar}[0];
@@ -93,6 +99,11 @@ inline float divide_toward_zero(float x, float y) {
   const float nearest = x / y;
   return std::isfinite(nearest) && std::abs(nearest) > std::abs(double{x} / y) ? std::nextafter(nearest, 0.0f)
                                                                                : nearest;
+}
+
+// Nor is Exp's. Assume an error of 2^-19, which is 16 to 32 ulp, on either side.
+inline float inexact_exp(float x) {
+  return static_cast<float>(std::exp(double{x}) * (1 + (std::bit_cast<uint32_t>(x) % 3 ? 0x1p-19 : -0x1p-19)));
 }
 
 }  // namespace emulator
@@ -151,6 +162,12 @@ inline void Adds(const Floats& out, const Floats& x, float y, int32_t count) {
 inline void Muls(const Floats& out, const Floats& x, float y, int32_t count) {
   emulator::elementwise(out, count, [=](float x) { return x * y; }, x);
 }
+inline void Exp(const Floats& out, const Floats& x, int32_t count) {
+  emulator::elementwise(out, count, emulator::inexact_exp, x);
+}
+inline void Mins(const Floats& out, const Floats& x, float y, int32_t count) {
+  emulator::elementwise(out, count, [=](float x) { return x > y ? y : x; }, x);
+}
 inline void Maxs(const Floats& out, const Floats& x, float y, int32_t count) {
   emulator::elementwise(out, count, [=](float x) { return x < y ? y : x; }, x);
 }
@@ -174,7 +191,7 @@ void Cast(const LocalTensor<To>& out, const LocalTensor<From>& x, RoundMode mode
 
 inline void CompareScalar(const LocalTensor<uint8_t>& mask, const Floats& x, float y, CMPMODE mode, uint32_t count) {
   emulator::require(count * sizeof(float) % 256 == 0, "CompareScalar takes a multiple of 256 bytes");
-  emulator::core->begin(PIPE_V);
+  emulator::begin_vector_pass();
   const float* values = x.emulated_read(count);
   uint8_t* bits = mask.emulated_write(count / 8);
   std::memset(bits, 0, count / 8);

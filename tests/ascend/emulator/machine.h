@@ -88,6 +88,7 @@ struct Launch {
   int64_t cube_cores = 0;
   uint8_t* system_workspace = nullptr;
   int64_t unified_buffer_bytes = 0, fewest_queue_buffers = INT64_MAX, products = 0, products_with_bias = 0;
+  int64_t vector_passes = 0, l1_copies = 0, cube_bytes = 0;  // the last both read and written in global memory
 };
 
 extern Launch launch;

@@ -96,6 +96,8 @@ int main(int count, char** words) {
   } else {
     run_blocks(blocks, [&] { faulty::vector_kernel(name, t(0)); });
   }
-  std::printf(R"({"unified_buffer_bytes": %ld, "queue_buffers": %ld, "products": %ld, "products_with_bias": %ld})",
+  std::printf(R"({"unified_buffer_bytes": %ld, "queue_buffers": %ld, "products": %ld, "products_with_bias": %ld, )",
               launch.unified_buffer_bytes, launch.fewest_queue_buffers, launch.products, launch.products_with_bias);
+  std::printf(R"("vector_passes": %ld, "l1_copies": %ld, "cube_bytes": %ld})", launch.vector_passes, launch.l1_copies,
+              launch.cube_bytes);
 }

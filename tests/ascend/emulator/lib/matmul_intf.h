@@ -1,5 +1,8 @@
-// The emulation of AscendC's Matmul, for row-major operands, result and bias in global memory.
+// The emulation of AscendC's Matmul with the MDL template, for row-major operands, result and bias in global memory.
 #pragma once
+
+#include <algorithm>
+#include <utility>
 
 #include "kernel_operator.h"
 
@@ -9,8 +12,13 @@ struct MatmulConfig {
   bool intrinsicsCheck;
 };
 
-constexpr MatmulConfig GetNormalConfig(bool intrinsicsLimit = false) { return {intrinsicsLimit}; }
-constexpr MatmulConfig CFG_NORM = GetNormalConfig();
+constexpr MatmulConfig GetMDLConfig(bool intrinsicsLimit = false, bool /*batchLoop*/ = false,
+                                    uint32_t /*doMTE2Preload*/ = 0, bool /*isVecND2NZ*/ = false,
+                                    bool /*isPerTensor*/ = false, bool /*hasAntiQuantOffset*/ = false,
+                                    bool /*enUnitFlag*/ = false) {
+  return {intrinsicsLimit};
+}
+constexpr MatmulConfig CFG_MDL = GetMDLConfig();
 
 struct TCubeTiling {
   int32_t usedCoreNum, M, N, Ka, Kb, singleCoreM, singleCoreN, singleCoreK, baseM, baseN, baseK;
@@ -43,22 +51,48 @@ inline void require_valid_tiling(const TCubeTiling& t, int64_t element) {
   require(a_tile * t.depthA1 + b_tile * t.depthB1 + bias <= 524032, "tiling: L1 overflows");
 }
 
+// MDL's rules hold for the K of each call, which SetTail may shorten.
+inline void require_valid_steps(const TCubeTiling& t, int64_t k) {
+  const int64_t a_loops = (k - 1) / (t.baseK * t.stepKa) + 1, b_loops = (k - 1) / (t.baseK * t.stepKb) + 1;
+  require((a_loops == 1 || t.stepM == 1) && (b_loops == 1 || t.stepN == 1), "tiling: a strip needs all of K in L1");
+  require(a_loops % b_loops == 0 || b_loops % a_loops == 0, "tiling: one loop over K must divide the other");
+}
+
+struct Rectangle {
+  int64_t top, left, rows, columns;
+
+  bool operator==(const Rectangle&) const = default;
+
+  // The part that holds the element (row, column), of a division into parts of that size.
+  Rectangle part_at(int64_t row, int64_t column, int64_t part_rows, int64_t part_columns) const {
+    row -= row % part_rows, column -= column % part_columns;
+    return {row, column, std::min(part_rows, rows - row), std::min(part_columns, columns - column)};
+  }
+};
+
 template <typename T>
 struct Operand {
   const T* data = nullptr;
   bool transposed = false;
+  Rectangle in_l1{};
 
-  // Copies one base tile, row-major, to `tile`.
-  void load(float* tile, int64_t pitch, bool long_rows, int64_t top, int64_t left, int64_t rows,
-            int64_t columns) const {
+  // Brings one step to L1 in a single copy, unless it is there.
+  void stage(const Rectangle& step, int64_t pitch, bool long_rows) {
+    if (step == std::exchange(in_l1, step)) return;
+    const int64_t stored_rows = transposed ? step.columns : step.rows;
     require(pitch <= 65535 || long_rows, "Matmul needs intrinsicsCheck for rows of over 65,535 elements");
     // The library's loop over long rows works out their offsets in int32.
-    require(pitch < 65535 || pitch * ((transposed ? columns : rows) - 1) <= INT32_MAX,
-            "a tile's rows are too far apart");
+    require(pitch < 65535 || pitch * (stored_rows - 1) <= INT32_MAX, "a step's rows are too far apart");
+    ++launch.l1_copies;
+    launch.cube_bytes += step.rows * step.columns * sizeof(T);
+  }
+
+  // Copies one base tile, row-major, to `to`.
+  void load(float* to, const Rectangle& tile, int64_t pitch) const {
     const int64_t down = transposed ? 1 : pitch, across = transposed ? pitch : 1;
-    for (int64_t row = top; row < top + rows; ++row) {
-      for (int64_t column = left; column < left + columns; ++column)
-        *tile++ = widen(data[row * down + column * across]);
+    for (int64_t row = tile.top; row < tile.top + tile.rows; ++row) {
+      for (int64_t column = tile.left; column < tile.left + tile.columns; ++column)
+        *to++ = widen(data[row * down + column * across]);
     }
   }
 };
@@ -70,30 +104,47 @@ struct Product {
   float* c;
 };
 
+// The base tiles of the result in Matmul's order: step by step along iterateOrder's axis, and tile by tile in a step.
+inline std::vector<Rectangle> tiles_in_order(const TCubeTiling& t, const Rectangle& result) {
+  std::vector<Rectangle> tiles;
+  for (int64_t top = 0; top < result.rows; top += t.baseM) {
+    for (int64_t left = 0; left < result.columns; left += t.baseN) {
+      tiles.push_back(result.part_at(top, left, t.baseM, t.baseN));
+    }
+  }
+  std::ranges::stable_sort(tiles, {}, [&](const Rectangle& tile) {
+    const int64_t down = tile.top / (t.stepM * t.baseM), across = tile.left / (t.stepN * t.baseN);
+    return t.iterateOrder == 0 ? std::pair(across, down) : std::pair(down, across);
+  });
+  return tiles;
+}
+
 template <typename T>
-void multiply(const TCubeTiling& t, const Product& p, const Operand<T>& a, const Operand<T>& b) {
+void multiply(const TCubeTiling& t, const Product& p, Operand<T> a, Operand<T> b) {
+  require_valid_steps(t, p.k);
   require(p.a_pitch >= (a.transposed ? p.m : p.k) && p.b_pitch >= (b.transposed ? p.k : p.n) && p.c_pitch >= p.n,
           "the original shape is smaller than the single-core shape");
   ++launch.products;
   launch.products_with_bias += p.bias != nullptr;
+  launch.cube_bytes += p.m * p.n * sizeof(float);
   core->begin(PIPE_S);
+  const Rectangle all_of_a{0, 0, p.m, p.k}, all_of_b{0, 0, p.k, p.n};
   std::vector<float> l0a(t.baseM * t.baseK), l0b(t.baseK * t.baseN), l0c(t.baseM * t.baseN);
-  for (int64_t top = 0; top < p.m; top += t.baseM) {
-    for (int64_t left = 0; left < p.n; left += t.baseN) {
-      const int64_t rows = std::min<int64_t>(t.baseM, p.m - top), columns = std::min<int64_t>(t.baseN, p.n - left);
-      for (int64_t i = 0; i < rows * columns; ++i) l0c[i] = p.bias ? p.bias[left + i % columns] : 0.0f;
-      for (int64_t k = 0; k < p.k; k += t.baseK) {
-        const int64_t depth = std::min<int64_t>(t.baseK, p.k - k);
-        a.load(l0a.data(), p.a_pitch, p.long_rows, top, k, rows, depth);
-        b.load(l0b.data(), p.b_pitch, p.long_rows, k, left, depth, columns);
-        multiply_tile(l0c.data(), l0a.data(), l0b.data(), rows, columns, depth, sizeof(T) == 4 ? 4 : 16);
-      }
-      for (int64_t row = 0; row < rows; ++row) {
-        float* to = p.c + (top + row) * p.c_pitch + left;
-        core->write_global(to, columns * sizeof(float));
-        const float* from = &l0c[row * columns];
-        for (int64_t i = 0; i < columns; ++i) to[i] = p.adds_to_c ? to[i] + from[i] : from[i];
-      }
+  for (const auto [top, left, rows, columns] : tiles_in_order(t, {0, 0, p.m, p.n})) {
+    for (int64_t i = 0; i < rows * columns; ++i) l0c[i] = p.bias ? p.bias[left + i % columns] : 0.0f;
+    for (int64_t k = 0; k < p.k; k += t.baseK) {
+      a.stage(all_of_a.part_at(top, k, t.stepM * t.baseM, t.stepKa * t.baseK), p.a_pitch, p.long_rows);
+      b.stage(all_of_b.part_at(k, left, t.stepKb * t.baseK, t.stepN * t.baseN), p.b_pitch, p.long_rows);
+      const int64_t depth = std::min<int64_t>(t.baseK, p.k - k);
+      a.load(l0a.data(), {top, k, rows, depth}, p.a_pitch);
+      b.load(l0b.data(), {k, left, depth, columns}, p.b_pitch);
+      multiply_tile(l0c.data(), l0a.data(), l0b.data(), rows, columns, depth, sizeof(T) == 4 ? 4 : 16);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      float* to = p.c + (top + row) * p.c_pitch + left;
+      core->write_global(to, columns * sizeof(float));
+      const float* from = &l0c[row * columns];
+      for (int64_t i = 0; i < columns; ++i) to[i] = p.adds_to_c ? to[i] + from[i] : from[i];
     }
   }
 }
@@ -109,7 +160,7 @@ struct MatmulType {
   static constexpr bool isTrans = kTransposed;
 };
 
-template <typename A, typename B, typename C, typename Bias, const MatmulConfig& kConfig = CFG_NORM>
+template <typename A, typename B, typename C, typename Bias, const MatmulConfig& kConfig>
 class Matmul {
   using T = typename A::T;
   static_assert(std::is_same_v<T, typename B::T>);
