@@ -2,6 +2,7 @@
 
 from . import nn, planner, tuning
 from ._elementwise.api import add, sigmoid, tanh
+from ._elementwise.prelu import prelu
 from ._matmul.api import matmul, matmul_prelu, matmul_sigmoid
 from ._matmul.gated import matmul_gated_silu
 from ._matmul.grouped.product import grouped_matmul
@@ -24,6 +25,7 @@ __all__ = [
     "matmul_sigmoid",
     "nn",
     "planner",
+    "prelu",
     "quantize",
     "sigmoid",
     "tanh",

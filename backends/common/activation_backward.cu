@@ -14,7 +14,7 @@ struct Arguments {
   Plan plan;
   Activation activation;
   float slope;
-  Vector alpha;
+  Vector alpha, bias;
   DType dz_dtype;
   bool single_slope;
   ColumnSums dbias, dalpha;  // the results, or a row of partial sums for each chunk
@@ -54,21 +54,22 @@ __device__ __forceinline__ void store_dz(const Arguments& arguments, int64_t off
 }
 
 template <int kWidth>
-__device__ __forceinline__ void load_slopes(const Arguments& arguments, int64_t slot, float (&slopes)[kWidth]) {
+__device__ __forceinline__ void load_vector(const Plan& plan, const Vector& vector, float absent, int64_t slot,
+                                            float (&values)[kWidth]) {
 #pragma unroll
-  for (float& slope : slopes) slope = arguments.slope;
-  if (!arguments.alpha.data) return;
-  with_element_type(arguments.alpha.dtype, [&](auto type) {
-    const auto* alpha = static_cast<const decltype(type)*>(arguments.alpha.data);
+  for (float& value : values) value = absent;
+  if (!vector.data) return;
+  with_element_type(vector.dtype, [&](auto type) {
+    const auto* data = static_cast<const decltype(type)*>(vector.data);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      slopes[i] = to_float(alpha[(arguments.plan.rows_dense ? slot * kWidth + i : slot) * arguments.alpha.stride]);
+      values[i] = to_float(data[(plan.rows_dense ? slot * kWidth + i : slot) * vector.stride]);
     }
   });
 }
 
 // One lane's walk, from pack `first` on. `sums` gathers dz in its first half and alpha's terms in its second.
-template <typename T, int kWidth>
+template <typename T, int kWidth, bool kAddsBias>
 __device__ __forceinline__ void walk(const Arguments& arguments, int64_t slot, int64_t fixed, int64_t first,
                                      float (&sums)[2 * kWidth]) {
   constexpr int kDepth = depth_for(kWidth);
@@ -79,8 +80,9 @@ __device__ __forceinline__ void walk(const Arguments& arguments, int64_t slot, i
   const T* grad = static_cast<const T*>(plan.grad.data) + start_of(plan.grad);
   const T* saved = static_cast<const T*>(plan.saved.data) + start_of(plan.saved);
   int64_t dz = start_of(plan.dz);
-  float slopes[kWidth];
-  load_slopes(arguments, slot, slopes);
+  float slopes[kWidth], bias[kWidth];
+  load_vector(plan, arguments.alpha, arguments.slope, slot, slopes);
+  if constexpr (kAddsBias) load_vector(plan, arguments.bias, 0.0f, slot, bias);
 
   const int spacing = plan.walkers;
   for (int64_t left = plan.all_walked - first; left > 0; left -= kDepth * spacing) {
@@ -92,7 +94,7 @@ __device__ __forceinline__ void walk(const Arguments& arguments, int64_t slot, i
       grad += plan.grad.walk_stride * spacing;
       saved += plan.saved.walk_stride * spacing;
     }
-    with_activation(arguments.activation, [&](auto tag) {
+    with_activation(kAddsBias ? Activation::kPRelu : arguments.activation, [&](auto tag) {
       constexpr Activation kActivation = decltype(tag)::value;
 #pragma unroll
       for (int pack = 0; pack < kDepth; ++pack, dz += plan.dz.walk_stride * spacing) {
@@ -101,7 +103,7 @@ __device__ __forceinline__ void walk(const Arguments& arguments, int64_t slot, i
         float values[kWidth];
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          const float g = grads[pack][i], z = saveds[pack][i];
+          const float g = grads[pack][i], z = kAddsBias ? saveds[pack][i] + bias[i] : saveds[pack][i];
           values[i] = backpropagate<kActivation, T>(g, z, slopes[i]);
           sums[i] += values[i];
           if (kActivation == Activation::kPRelu && !(z > 0.0f)) sums[kWidth + i] = fmaf(g, z, sums[kWidth + i]);
@@ -124,7 +126,7 @@ __device__ __forceinline__ void store_sums(const ColumnSums& target, int64_t ind
   });
 }
 
-template <typename T, int kWidth>
+template <typename T, int kWidth, bool kAddsBias>
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void activation_backward_kernel(const Arguments arguments) {
   __shared__ float exchange[2 * kWidth][kThreads];
   const Plan& plan = arguments.plan;
@@ -147,7 +149,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void activation_backward
 
   wait_and_launch_dependents();
   float sums[2 * kWidth] = {};
-  if (active && fixed < plan.all_fixed) walk<T, kWidth>(arguments, slot, fixed, first, sums);
+  if (active && fixed < plan.all_fixed) walk<T, kWidth, kAddsBias>(arguments, slot, fixed, first, sums);
 
   if (!arguments.dbias.data && !arguments.dalpha.data) return;
 #pragma unroll
@@ -219,9 +221,9 @@ fusedops::Status fusedops_activation_backward(const fusedops::ActivationBackward
   ActivationBackwardProblem problem = *given;
   problem.single_slope &= problem.dalpha.data != nullptr;
   const Plan plan = make_plan(problem);
-  Arguments arguments{plan,          problem.activation, problem.slope,
-                      problem.alpha, problem.dz.dtype,   problem.single_slope,
-                      problem.dbias, problem.dalpha,     problem.n};
+  Arguments arguments{plan,           problem.activation, problem.slope,        problem.alpha,
+                      problem.bias,   problem.dz.dtype,   problem.single_slope, problem.dbias,
+                      problem.dalpha, problem.n};
 
   FinishArguments finish{partials_of(problem.dbias, plan.chunks, problem.n),
                          problem.single_slope ? partials_of(problem.dalpha, plan.blocks(), 1)
@@ -240,7 +242,11 @@ fusedops::Status fusedops_activation_backward(const fusedops::ActivationBackward
 
   const auto kernel = for_element_type(problem.grad.dtype, [&](auto type) {
     using T = decltype(type);
-    return plan.width == 1 ? activation_backward_kernel<T, 1> : activation_backward_kernel<T, kPackWidth<T>>;
+    constexpr int kWidth = kPackWidth<T>;
+    if (problem.bias.data) {
+      return plan.width == 1 ? activation_backward_kernel<T, 1, true> : activation_backward_kernel<T, kWidth, true>;
+    }
+    return plan.width == 1 ? activation_backward_kernel<T, 1, false> : activation_backward_kernel<T, kWidth, false>;
   });
   const Status status = launch_blocks(kernel, plan.blocks(), kThreads, arguments, *context);
   if (status || finish_blocks == 0) return status;

@@ -75,11 +75,20 @@ __device__ __forceinline__ float normal_cdf(float z) {
   }
 }
 
+// GELU's tanh approximation is z * sigmoid(z * (kGeluLinear + kGeluCubic * z^2)).
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
+
+template <typename Result>
+__device__ __forceinline__ float gelu_tanh_gate(float z) {
+  return sigmoid<Result>(z * fmaf(z * z, kGeluCubic, kGeluLinear));
+}
+
 template <Activation kActivation, typename Result = float>
 __device__ __forceinline__ float activate(float z, float slope) {
   if constexpr (kActivation == Activation::kPRelu) return z > 0.0f ? z : slope * z;
   if constexpr (kActivation == Activation::kRelu) return z < 0.0f ? 0.0f : z;  // NaN passes
   if constexpr (kActivation == Activation::kGelu) return z * normal_cdf<Result>(z);
+  if constexpr (kActivation == Activation::kGeluTanh) return z * gelu_tanh_gate<Result>(z);
   if constexpr (kActivation == Activation::kSilu) return z * sigmoid<Result>(z);
   if constexpr (kActivation == Activation::kTanh) return hyperbolic_tangent<Result>(z);
   if constexpr (kActivation == Activation::kSigmoid) return sigmoid<Result>(z);
@@ -96,6 +105,10 @@ __device__ __forceinline__ float backpropagate(float grad, float saved, float sl
   if constexpr (kActivation == Activation::kGelu) {
     const float density = 0.39894228f * hardware_exp2(-0.5f * kLog2E * saved * saved);
     return grad * fmaf(saved, density, normal_cdf<Result>(saved));
+  }
+  if constexpr (kActivation == Activation::kGeluTanh) {
+    const float gate = gelu_tanh_gate<Result>(saved);
+    return grad * fmaf(saved * gate * (1.0f - gate), fmaf(saved * saved, 3.0f * kGeluCubic, kGeluLinear), gate);
   }
   if constexpr (kActivation == Activation::kSilu) {
     const float gate = sigmoid<Result>(saved);
@@ -116,6 +129,7 @@ __device__ __forceinline__ void with_activation(Activation activation, Body body
   if (activation == Activation::kSigmoid) return body(ActivationTag<Activation::kSigmoid>{});
   if (activation == Activation::kSilu) return body(ActivationTag<Activation::kSilu>{});
   if (activation == Activation::kTanh) return body(ActivationTag<Activation::kTanh>{});
+  if (activation == Activation::kGeluTanh) return body(ActivationTag<Activation::kGeluTanh>{});
   body(ActivationTag<Activation::kGelu>{});
 }
 

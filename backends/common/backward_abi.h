@@ -20,11 +20,12 @@ struct ActivationBackwardProblem {
   float slope;   // PReLU's slope where `alpha` is absent
   Vector alpha;  // its batch_stride is ignored
   Matrix grad;
-  // Has the dtype of `grad`. The output for kRelu, kTanh and kSigmoid; z for kPRelu, kGelu and kSilu; absent for kNone.
+  // Has the dtype of `grad`. The output for kRelu, kTanh and kSigmoid; absent for kNone; z for the others.
   Matrix saved;
   Matrix dz;  // absent when not wanted; the dtype of `grad`, or any dtype if that is float32
   ColumnSums dbias, dalpha;
   bool single_slope;  // dalpha is one value, summed over the columns too
+  Vector bias;        // for kPRelu alone: z = saved + bias
 };
 
 }  // namespace fusedops

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "../../../backends/common/backward_abi.h"
+#include "../../../backends/common/prelu_abi.h"
 
 using namespace fusedops;
 
@@ -103,7 +104,7 @@ Status fusedops_matmul(const MatmulProblem* problem, const Context* context) {
 }
 
 Status fusedops_activation_backward(const ActivationBackwardProblem* problem, const Context*) {
-  const auto& [batches, m, n, activation, slope, alpha, grads, saved, dz, dbias, dalpha, single_slope] = *problem;
+  const auto& [batches, m, n, activation, slope, alpha, grads, saved, dz, dbias, dalpha, single_slope, bias] = *problem;
   if (batches < 1 || m < 1 || n < 1) return "the problem is empty";
   if (dz.data && dz.dtype != grads.dtype && grads.dtype != DType::kFloat32) return "dz must have the dtype of grad";
   double alpha_sum = 0;
@@ -112,7 +113,7 @@ Status fusedops_activation_backward(const ActivationBackwardProblem* problem, co
     if (!single_slope) alpha_sum = 0;
     for (int64_t index = 0; index < batches * m; ++index) {
       const int64_t batch = index / m, row = index % m;
-      const double grad = load(grads, batch, row, col), value = load(saved, batch, row, col);
+      const double grad = load(grads, batch, row, col), value = load(saved, batch, row, col) + load(bias, col, 0);
       const double result = grad * derivative(activation, value, load(alpha, col, slope));
       store(dz.data, dz.dtype, offset_of(dz, batch, row, col), result);
       bias_sum += result;
@@ -120,6 +121,18 @@ Status fusedops_activation_backward(const ActivationBackwardProblem* problem, co
     }
     store(dbias.data, dbias.dtype, col, bias_sum);
     store(dalpha.data, dalpha.dtype, single_slope ? 0 : col, alpha_sum);
+  }
+  return nullptr;
+}
+
+Status fusedops_prelu(const PReluProblem* problem, const Context*) {
+  const auto& [outer, channels, inner, dtype, x, out, bias, alpha, slope] = *problem;
+  if (outer < 1 || channels < 1 || inner < 1) return "the problem is empty";
+  if (uintptr_t(x) % 16 || uintptr_t(out) % 16) return "an array is not aligned";
+  for (int64_t index = 0; index < outer * channels * inner; ++index) {
+    const int64_t channel = index / inner % channels;
+    const double z = load(x, dtype, index) + load(bias, channel, -0.0);
+    store(out, dtype, index, activate(Activation::kPRelu, z, load(alpha, channel, slope)));
   }
   return nullptr;
 }

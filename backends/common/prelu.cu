@@ -1,0 +1,107 @@
+// Bias and PReLU. Bias and slopes repeat along memory with a period of channels * inner elements, so a thread takes
+// packs that lie whole periods apart and reads them once for all. That holds for any memory format and any sizes.
+#include <numeric>
+
+#include "activations.cuh"
+#include "divisor.cuh"
+#include "launch.cuh"
+#include "pack.cuh"
+#include "prelu_abi.h"
+
+namespace fusedops {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kDepth = 4;  // packs that a thread has in flight
+
+struct Arguments {
+  PReluProblem problem;
+  int64_t count, spacing;  // elements in all, and from one of a thread's packs to the next
+  WideDivisor inner, channels;
+};
+
+// The values of `vector` for a pack that starts at element `position` of `channel`.
+template <int kWidth>
+__device__ __forceinline__ void gather(const PReluProblem& problem, const Vector& vector, float absent, int64_t channel,
+                                       int64_t position, float (&values)[kWidth]) {
+#pragma unroll
+  for (float& value : values) value = absent;
+  if (!vector.data) return;
+  with_element_type(vector.dtype, [&](auto type) {
+    const auto* data = static_cast<const decltype(type)*>(vector.data);
+    const bool one_value = vector.stride == 0 || position + kWidth <= problem.inner;
+    values[0] = to_float(data[channel * vector.stride]);
+    if (one_value) {
+#pragma unroll
+      for (float& value : values) value = values[0];
+      return;
+    }
+    const int run = problem.inner < kWidth ? problem.inner : kWidth;
+    int left = problem.inner - position;
+#pragma unroll
+    for (int i = 1; i < kWidth; ++i) {
+      if (--left == 0) {
+        left = run;
+        channel = channel + 1 == problem.channels ? 0 : channel + 1;
+      }
+      values[i] = to_float(data[channel * vector.stride]);
+    }
+  });
+}
+
+template <typename T>
+__global__ __launch_bounds__(kThreads) void prelu_kernel(const Arguments arguments) {
+  constexpr int kWidth = kPackWidth<T>;
+  const PReluProblem& problem = arguments.problem;
+  const int64_t first = (block_index() * kThreads + threadIdx.x) * kWidth;
+  int64_t position = first;
+  int64_t channel = arguments.inner.take(position);
+  arguments.channels.take(channel);
+  wait_and_launch_dependents();
+  if (first >= arguments.spacing) return;
+
+  const T* x = static_cast<const T*>(problem.x);
+  T* out = static_cast<T*>(problem.out);
+  Pack<T, kWidth> packs[kDepth] = {};
+#pragma unroll
+  for (int pack = 0; pack < kDepth; ++pack) {
+    const int64_t index = first + pack * arguments.spacing;
+    if (index + kWidth <= arguments.count) packs[pack].load(x + index);
+  }
+  float bias[kWidth], slopes[kWidth];
+  gather(problem, problem.bias, -0.0f, channel, position, bias);
+  gather(problem, problem.alpha, problem.slope, channel, position, slopes);
+  const auto result = [&](float value, int i) { return activate<Activation::kPRelu>(value + bias[i], slopes[i]); };
+
+  int64_t index = first;
+#pragma unroll
+  for (int pack = 0; pack < kDepth; ++pack, index += arguments.spacing) {
+    if (index + kWidth > arguments.count) {  // at most one pack straddles the end
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        if (index + i < arguments.count) out[index + i] = from_float<T>(result(to_float(x[index + i]), i));
+      }
+      return;
+    }
+    float values[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[i] = result(packs[pack][i], i);
+    Pack<T, kWidth>::rounded(values).store(out + index);
+  }
+}
+
+}  // namespace
+}  // namespace fusedops
+
+fusedops::Status fusedops_prelu(const fusedops::PReluProblem* problem, const fusedops::Context* context) {
+  using namespace fusedops;
+  constexpr int64_t kLineBytes = 128;
+  const int64_t width = kPackBytes / size_of(problem->dtype), period = problem->channels * problem->inner;
+  const int64_t count = problem->outer * period;
+  const int64_t unit = std::lcm(period, kLineBytes / size_of(problem->dtype));
+  const int64_t spacing = std::min<int64_t>(ceil_div(ceil_div(count, kDepth), unit) * unit, count);
+  const Arguments arguments{*problem, count, spacing, WideDivisor::of(problem->inner),
+                            WideDivisor::of(problem->channels)};
+  const auto kernel = for_element_type(problem->dtype, [](auto type) { return prelu_kernel<decltype(type)>; });
+  return launch_blocks(kernel, ceil_div(spacing, width * kThreads), kThreads, arguments, *context);
+}
