@@ -7,7 +7,8 @@ from ._matmul.api import matmul, matmul_prelu, matmul_sigmoid
 from ._matmul.gated import matmul_gated_silu
 from ._matmul.grouped.product import grouped_matmul
 from ._matmul.lowering import lower
-from ._model.fuse import fuse, fusion_report
+from ._model.fuse import fuse
+from ._model.report import fusion_report
 from ._quantized.weight import QuantizedWeight, quantize
 from ._version import __version__
 

@@ -1,25 +1,39 @@
-"""Layers whose product, bias and activation run as one kernel.
+"""Layers that run on our kernels. Each takes the arguments, inputs and state_dict of the modules that it stands for."""
 
-Each has the state_dict of nn.Sequential(layer, activation), and is initialised as that would be.
-"""
-
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ._model import layers as _layers
-from ._model.layers import is_watched, parameter
+from ._core.compat import is_watched, parameter, submodules
+from ._model import layers, pairs, stand_in
+from ._model.activations import epilogue_of
+from ._model.source import variant
 
-__all__ = ["Conv1dPReLU", "Conv2dPReLU", "LinearPReLU", "LinearSigmoid"]
+__all__ = ["Conv1dPReLU", "Conv2dPReLU", "Linear", "LinearPReLU", "LinearSigmoid", "PReLU"]
+
+
+class Linear(nn.Linear):
+    """nn.Linear, whose float32 product runs on our kernels."""
+
+    forward = variant(nn.Linear.forward, layers.linear_alone)
+
+
+class PReLU(nn.PReLU):
+    """nn.PReLU, in one pass over memory forwards and one backwards."""
+
+    forward = variant(nn.PReLU.forward, layers.prelu_alone)
+
+
+for _kind in (Linear, PReLU):
+    stand_in.mark(_kind, frozenset([stand_in.ALONE]))
 
 
 class _FusedLayer(nn.Module):
-    _layer_type: ClassVar[type[nn.Module]]
-    _activation_type: ClassVar[type[nn.Module]] = nn.PReLU
+    """Stands for nn.Sequential(layer, activation)."""
+
     _channel_axis: ClassVar[int] = -1
-    _product: Callable[..., Tensor]
 
     def __init__(self, layer: nn.Module, activation: nn.Module) -> None:
         super().__init__()
@@ -28,7 +42,13 @@ class _FusedLayer(nn.Module):
 
     def __getitem__(self, index: int) -> nn.Module:
         """The layer at 0 and the activation at 1."""
-        return list(self.children())[index]
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(submodules(self).values())
+
+    def __len__(self) -> int:
+        return len(submodules(self))
 
     @property
     def weight(self) -> Tensor:
@@ -44,27 +64,27 @@ class _FusedLayer(nn.Module):
                 reset()
 
     def forward(self, input: Tensor) -> Tensor:
-        layer: Any
-        activation: Any
-        layer, activation = self._modules.values()
-        replaced = type(layer) is not self._layer_type or type(activation) is not self._activation_type
-        if replaced or is_watched(layer) or is_watched(activation):  # by pruning, an adapter or a user's hook
-            return self._unfused(layer(input), activation)
-        if self._activation_type is nn.PReLU:
-            epilogue = ("prelu", parameter(activation, "weight"), 0.0)
-        else:
-            epilogue = ("sigmoid", None, 0.0)
-        if self._channel_axis != -1 and not 0 <= input.dim() + self._channel_axis <= 1:
-            rank = -self._channel_axis
-            raise ValueError(f"{type(self).__name__}: input must have {rank} or {rank + 1} axes, got {input.dim()}")
-        return self._product(input, parameter(layer, "weight"), parameter(layer, "bias"), epilogue, type(self).__name__)
+        layer, activation = submodules(self).values()
+        # Pruning, an adapter or a user's hook may have changed either.
+        epilogue = epilogue_of(activation) if layers.rank_of(layer) and not is_watched(layer) else None
+        if epilogue and _our_ops_take(input) and _our_ops_take(parameter(layer, "weight")):
+            if (out := pairs.fused(layer, input, epilogue, type(self).__name__)) is not None:
+                return out
+        return self._activate(layer(input), activation)
 
-    def _unfused(self, z: Tensor, activation: nn.Module) -> Tensor:
+    def _activate(self, z: Tensor, activation: nn.Module) -> Tensor:
         """nn.PReLU wants the channels on axis 1."""
+        if not isinstance(activation, nn.PReLU) or activation.num_parameters == 1:
+            return activation(z)
         axis = z.dim() + self._channel_axis
         if axis == 0:
             return activation(z.unsqueeze(0)).squeeze(0)
         return activation(z.movedim(axis, 1)).movedim(1, axis)
+
+
+def _our_ops_take(x: Any) -> bool:
+    """Sparse, nested, complex and quantised tensors are left to PyTorch."""
+    return layers.is_plain(x) or type(x).__name__ == "DTensor"
 
 
 class _FusedPReLU(_FusedLayer):
@@ -82,8 +102,6 @@ class _FusedPReLU(_FusedLayer):
 class LinearPReLU(_FusedPReLU):
     """nn.Linear, then PReLU with one slope or one for each output feature, whatever the input's rank."""
 
-    _layer_type, _product = nn.Linear, staticmethod(_layers.linear)
-
     def __init__(
         self,
         in_features: int,
@@ -100,8 +118,6 @@ class LinearPReLU(_FusedPReLU):
 class LinearSigmoid(_FusedLayer):
     """nn.Linear, then a sigmoid."""
 
-    _layer_type, _activation_type, _product = nn.Linear, nn.Sigmoid, staticmethod(_layers.linear)
-
     def __init__(
         self,
         in_features: int,
@@ -114,30 +130,29 @@ class LinearSigmoid(_FusedLayer):
 
 
 class _ConvPReLU(_FusedPReLU):
-    _product = staticmethod(_layers.convolution)
+    _layer_type: ClassVar[type[nn.Module]]
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        *,  # the third argument of nn.Conv1d is a kernel size, and must not pass for `bias`
-        bias: bool = True,
+        kernel_size: Any = 1,
+        *options: Any,
         num_parameters: int = 1,
         init: float = 0.25,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        **named_options: Any,
     ) -> None:
-        layer = self._layer_type(in_channels, out_channels, 1, bias=bias, device=device, dtype=dtype)
+        layer = self._layer_type(in_channels, out_channels, kernel_size, *options, **named_options)
         super().__init__(layer, num_parameters, init)
 
 
 class Conv1dPReLU(_ConvPReLU):
-    """nn.Conv1d of kernel size 1, then PReLU, on [B, C, T] or [C, T]."""
+    """nn.Conv1d, with its arguments, then PReLU, on [B, C, T] or [C, T]."""
 
     _layer_type, _channel_axis = nn.Conv1d, -2
 
 
 class Conv2dPReLU(_ConvPReLU):
-    """nn.Conv2d of kernel size 1x1, then PReLU, on [B, C, H, W] or [C, H, W] in either memory format."""
+    """nn.Conv2d, with its arguments, then PReLU, on [B, C, H, W] or [C, H, W] in either memory format."""
 
     _layer_type, _channel_axis = nn.Conv2d, -3

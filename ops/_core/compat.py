@@ -12,6 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as torch_module
 
 Function = Callable[..., Any]
 Operator = torch._ops.OpOverload
@@ -124,3 +125,35 @@ def autocast_cached(weight: Tensor, dtype: torch.dtype) -> Tensor:
     is_usable = cast is not None and cast.dtype == dtype and cast.requires_grad >= torch.is_grad_enabled()
     is_fresh = is_usable and vars(cast).setdefault("source_version", weight._version) == weight._version
     return cast if is_fresh else weight.to(dtype)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's forward, so that the call cannot be left out."""
+    state = module.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """getattr, without the microsecond that Module.__getattr__ takes."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def submodules(module: nn.Module) -> dict[str, Any]:
+    """Unlike named_children, this keeps a module that is held twice."""
+    return module._modules
+
+
+def convolve_without_bias(layer: Any, x: Tensor) -> Tensor:
+    """What the forward of an nn.Conv1d, Conv2d or Conv3d would give if it had no bias."""
+    return layer._conv_forward(x, parameter(layer, "weight"), None)

@@ -1,95 +1,167 @@
-"""Decides which of a model's layers are fused, and why the others are not."""
+"""Finds what can be fused in a model, and why the rest cannot. It changes nothing, and runs none of the model's code."""
 
 import ast
 import inspect
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from types import CodeType, FunctionType
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from . import syntax
-from .pairs import ACTIVATION_MODULES, LAYER_RANKS, LAYER_TYPES, epilogue_of, layer_obstacle, slopes_fit
+from .._core.compat import is_watched, parameter, submodules
+from . import classes, layers, syntax
+from .activations import ACTIVATION_MODULES, Epilogue, epilogue_of, read_wrapper
+from .pairs import slopes_fit
 from .resolve import Resolver, members
 from .source import Method, Unreadable
+from .stand_in import ALONE, SEQUENTIAL, WRAPPER, original
 
-SiteKeys = frozenset[tuple[str, str]]  # a method's name and a Site.key
-SEQUENTIAL = ("forward", "sequential")
+LAYER_TYPES = tuple(layers.RANKS)
 
 
-@dataclass
-class Findings:
-    fused: dict[nn.Module, str] = field(default_factory=dict)  # each layer's activation
-    skipped: dict[nn.Module, str] = field(default_factory=dict)  # each layer's reason
+class Pair(NamedTuple):
+    """A layer's activation, and the place that calls both."""
 
-    def skip_all(self, module: nn.Module, reason: str) -> None:
-        for layer in module.modules():
-            self.skipped.setdefault(layer, reason)
+    activation: Any
+    label: str
+    epilogue: Epilogue
+    owner: nn.Module
+    site: tuple[str, str]
 
-    def sites_of(self, module: nn.Module, kind: Any) -> SiteKeys:
-        """The places in the module's own methods that are worth fusing."""
-        if not any(isinstance(layer, LAYER_TYPES) for layer in module.modules() if layer is not module):
-            return frozenset()
-        keys = set()
-        if kind.forward is nn.Sequential.forward and self._judge_sequence(members(module)):
-            keys.add(SEQUENTIAL)
-        for name, function in _own_methods(kind, set(module._modules)):
+
+class Survey:
+    def __init__(self, caller: str, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{caller}: model must be a torch.nn.Module, got {type(model).__name__}")
+        # By the id of a module, whose own __eq__ and __hash__ may mean anything.
+        self.sites: dict[int, set[tuple[str, str]]] = {id(module): set() for module in model.modules()}
+        self.pairs: dict[int, Pair] = {}
+        self.reasons: dict[int, str] = {}  # why a layer has no pair
+        kinds = {original(type(module)) for module in model.modules()}
+        self._compared = frozenset().union(*map(classes.classes_compared_by_identity, kinds))
+        for module in model.modules():
+            if can_run_alone(module) and not self.obstacle_to_subclassing(module):
+                self.sites[id(module)].add(ALONE)
+            elif any(is_layer(layer) for layer in module.modules() if layer is not module):
+                self._search(module)
+
+    def obstacle_to_subclassing(self, module: nn.Module) -> str | None:
+        name = type(module).__name__
+        if name in self._compared:
+            return f"the model tests for the class {name} with `is`"
+        obstacle = classes.obstacle_to_subclassing(module)
+        return obstacle and f"{name} {obstacle}"
+
+    def _search(self, module: nn.Module) -> None:
+        kind = original(type(module))
+        if kind.forward is nn.Sequential.forward:
+            self._judge_sequence(module, SEQUENTIAL, members(module))
+        for name, function in _own_methods(kind, set(submodules(module))):
             try:
                 method = Method(function)
             except Unreadable as cause:
-                if name == "forward":
-                    for child in module.children():
-                        self.skipped.setdefault(child, f"{kind.__name__}.forward {cause}")
-                continue
-            accepted: list[str] = []
-            syntax.rewrite(method.tree, partial(self._judge_site, Resolver(method, module), accepted))
-            keys |= {(name, key) for key in accepted}
-        return frozenset(keys)
+                for child in module.modules():
+                    self.reasons.setdefault(id(child), f"{kind.__name__}.{name} {cause}")
+            else:
+                syntax.rewrite(method.tree, partial(self._judge_site, module, name, Resolver(method, module)))
 
-    def _judge_site(self, resolver: Resolver, accepted: list[str], site: syntax.Site) -> bool:
-        layers, call = resolver.values(site.layer), site.activation
+    def _judge_site(self, owner: nn.Module, method: str, resolver: Resolver, site: syntax.Site) -> bool:
+        key, found, call = (method, site.key), resolver.values(site.layer), site.activation
         if call is None:
-            verdicts = [self._judge_sequence(members(sequence)) for sequence in layers]
-        else:
-            activations = [name] if (name := syntax.method_name(call)) else resolver.values(call.func)
-            verdicts = [self._judge(layer, f, site.obstacle, call) for layer in layers for f in activations]
-        if any(verdicts):
-            accepted.append(site.key)
-        return any(verdicts)
+            return sum(self._judge_sequence(owner, key, members(sequence)) for sequence in found) > 0
+        activations = [name] if (name := syntax.method_name(call)) else resolver.values(call.func)
+        return sum(self._judge(owner, key, x, f, site.obstacle, call) for x in found for f in activations) > 0
 
-    def _judge_sequence(self, modules: list[Any]) -> bool:
-        pairs = [(layer, after) for layer, after in pairwise(modules) if type(after) in ACTIVATION_MODULES]
-        return sum(self._judge(*pair) for pair in pairs) > 0
+    def _judge_sequence(self, owner: nn.Module, site: tuple[str, str], modules: list[Any]) -> bool:
+        return sum(self._judge(owner, site, layer, after) for layer, after in pairwise(modules)) > 0
 
-    def _judge(self, layer: Any, activation: Any, obstacle: str | None = None, call: ast.Call | None = None) -> bool:
-        if not isinstance(layer, LAYER_TYPES) or not isinstance(activation, Hashable):
+    def _judge(
+        self,
+        owner: nn.Module,
+        site: tuple[str, str],
+        layer: Any,
+        activation: Any,
+        obstacle: str | None = None,
+        call: ast.Call | None = None,
+    ) -> bool:
+        if not is_layer(layer):
             return False
-        is_module = type(activation) in ACTIVATION_MODULES
-        options: dict[str, Any] = {}
-        if call and not is_module:
-            options = {x.arg: x.value.value for x in call.keywords if x.arg and isinstance(x.value, ast.Constant)}
-            options["weight"] = torch.empty(1, device="meta")  # F.prelu's slopes are known only at run time
-        epilogue = epilogue_of(activation, **options)
-        if not (epilogue or is_module):
+        is_module = isinstance(activation, nn.Module)
+        is_wrapper = is_module and original(type(activation)) not in ACTIVATION_MODULES
+        epilogue = self._wrapped(activation) if is_wrapper else _epilogue_at(call, activation)
+        if epilogue is None and (is_wrapper or not is_module):
             return False
-        name = type(activation).__name__ if is_module else str(getattr(activation, "__name__", activation))
+        label = type(activation).__name__ if is_module else str(getattr(activation, "__name__", epilogue[0]))
         obstacle = layer_obstacle(layer) or obstacle
-        if epilogue is None:
-            obstacle = obstacle or f"its {name} has hooks, or options that the kernels lack"
-        elif not obstacle and (alpha := epilogue[1]) is not None:
-            if not slopes_fit(alpha, layer, LAYER_RANKS[type(layer)]):
-                obstacle = "its PReLU's slopes run along another axis"
-            elif alpha.numel() > 1 and type(layer) is nn.Linear:
-                name += " (on 2-D inputs, where the slopes run along its outputs)"
-        if obstacle:
-            self.skipped[layer] = obstacle
+        if epilogue is None or (is_module and is_watched(activation)):
+            obstacle = obstacle or f"its {label} has hooks, or options that the kernels lack"
+        elif obstacle := obstacle or _pair_obstacle(layer, epilogue) or self.obstacle_to_subclassing(owner):
+            pass
         else:
-            self.fused[layer] = name
-        return not obstacle
+            self.pairs[id(layer)] = Pair(activation, label, epilogue, owner, site)
+            self.sites[id(owner)].add(site)
+            if is_wrapper:
+                self.sites[id(activation)].add(WRAPPER)
+            return True
+        self.reasons[id(layer)] = obstacle
+        return False
+
+    def _wrapped(self, module: nn.Module) -> Epilogue | None:
+        if id(module) not in self.sites or self.obstacle_to_subclassing(module):
+            return None
+        wrapped = read_wrapper(original(type(module)))
+        return epilogue_of(getattr(module, wrapped, None)) if isinstance(wrapped, str) else wrapped
+
+
+def is_layer(module: Any) -> bool:
+    return isinstance(module, LAYER_TYPES) or layers.rank_of(module) > 0
+
+
+def layer_obstacle(layer: Any) -> str | None:
+    """Why the product of a layer cannot be computed from its weight, if it cannot."""
+    if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
+        return "it is lazy: fuse it after its first call"
+    if not layers.rank_of(layer):
+        return "its class is a subclass, which may compute something else"
+    if not _has_own_forward(layer):
+        return "its forward has been replaced"
+    if is_watched(layer):
+        return "it has hooks"
+    return None if layers.is_plain(parameter(layer, "weight")) else "its weight is not a plain floating-point tensor"
+
+
+def can_run_alone(module: Any) -> bool:
+    """Whether it is a PReLU or a float32 Linear layer: those that gain with nothing else to fuse."""
+    is_prelu = original(type(module)) is nn.PReLU
+    if not (is_prelu or layers.rank_of(module) == 2) or not _has_own_forward(module):
+        return False
+    return layers.is_plain(module.weight) and (is_prelu or module.weight.dtype is torch.float32)
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """False if the forward of its class, or of this instance, is a patch."""
+    kind = original(type(module))
+    return "forward" not in vars(module) and getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
+
+
+def _epilogue_at(call: ast.Call | None, activation: Any) -> Epilogue | None:
+    """Arguments that are not constants are known only at run time, and assumed here to fit."""
+    if call is None or isinstance(activation, nn.Module):
+        return epilogue_of(activation)
+    options = {x.arg: x.value.value for x in call.keywords if x.arg and isinstance(x.value, ast.Constant)}
+    return epilogue_of(activation, **options, weight=torch.empty(1, device="meta"))
+
+
+def _pair_obstacle(layer: Any, epilogue: Epilogue) -> str | None:
+    rank = layers.rank_of(layer)
+    if not slopes_fit(epilogue[1], layer, rank):
+        return "its PReLU's slopes run along another axis"
+    if rank > 2 and epilogue[0] != "prelu" and not layers.is_pointwise(layer):
+        return "it is not 1x1 with no stride, groups or padding, and its activation is not a PReLU or LeakyReLU"
+    return None
 
 
 def _own_methods(kind: type, children: set[str]) -> Iterator[tuple[str, FunctionType]]:
@@ -99,9 +171,5 @@ def _own_methods(kind: type, children: set[str]) -> Iterator[tuple[str, Function
         if not isinstance(function, FunctionType) or name.startswith("__") or function is nn.Sequential.forward:
             continue
         code = getattr(inspect.unwrap(function), "__code__", None)
-        if code and function is not nn.Module.forward and (name == "forward" or children & _names_in(code)):
+        if code and function is not nn.Module.forward and (name == "forward" or children & classes.names_in(code)):
             yield name, function
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -1,30 +1,39 @@
-"""Subclasses whose methods have their sites fused, and the copies of a model's modules that use them."""
+"""The subclasses that fused modules take, and the modules whose class must stay as it is."""
 
-import gc
-from collections import OrderedDict
-from functools import cache, partial, wraps
-from types import FunctionType, MethodType
-from typing import Any
-from weakref import ReferenceType
+import dis
+import inspect
+from abc import ABCMeta
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from types import CodeType, FunctionType
+from typing import Any, Generic
 
 import torch
 from torch import nn
 
-from . import syntax
-from .analysis import SEQUENTIAL, SiteKeys
-from .pairs import run_in_order, run_pair
-from .source import Method, Unreadable
-
-ORIGIN = "_fusedops_origin"  # on a fused class: the class that it came from
-_MODULE_STATE = frozenset(vars(nn.Module()))
-
-
-def original_class(module: nn.Module) -> type:
-    return vars(type(module)).get(ORIGIN, type(module))
+from . import layers, pairs, syntax
+from .activations import WRAPS, read_wrapper
+from .source import Method, Unreadable, variant
+from .stand_in import ALONE, SEQUENTIAL, WRAPPER, Sites, mark, original
 
 
 @cache
-def fused_class(base: type, sites: SiteKeys) -> type:
+def _metaclass(parent: Any) -> Any:
+    class StandIn(parent):
+        """Equal to the original, for `type(module) == nn.Linear` and for tables of classes."""
+
+        def __eq__(cls, other: object) -> bool:
+            return original(cls) is original(other)
+
+        def __hash__(cls) -> int:
+            return type.__hash__(original(cls))
+
+    return StandIn
+
+
+@cache
+def fused_class(base: Any, sites: Sites) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return new_instance, (base, sites), self.__getstate__()
 
@@ -32,79 +41,97 @@ def fused_class(base: type, sites: SiteKeys) -> type:
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
-        ORIGIN: base,
-        syntax.RUN_PAIR: staticmethod(run_pair),
-        syntax.RUN_IN_ORDER: staticmethod(run_in_order),
+        "__slots__": (),
+        syntax.RUN_PAIR: staticmethod(pairs.run_pair),
+        syntax.RUN_IN_ORDER: staticmethod(pairs.run_in_order),
     }
     if base.__reduce__ is object.__reduce__ and base.__reduce_ex__ is object.__reduce_ex__:
         namespace["__reduce_ex__"] = reduce
-    for name in {name for name, _ in sites}:
-        if name == "forward" and SEQUENTIAL in sites:
-            namespace[name] = _sequential_forward
-        elif function := _fused_method(base, name, sites):
-            namespace[name] = function
-    return type(base)(base.__name__, (base,), namespace)  # type: ignore[misc]
+    if WRAPPER in sites:
+        namespace[WRAPS] = read_wrapper(base)
+    methods = {name: _fused_method(base, name, sites) for name, _ in sites - {WRAPPER}}
+    namespace |= {name: method for name, method in methods.items() if method}
+    kept = frozenset(site for site in sites if site == WRAPPER or methods[site[0]])
+    return mark(_metaclass(type(base))(base.__name__, (base,), namespace), kept)
 
 
-@wraps(nn.Sequential.forward, assigned=("__name__",))  # TorchScript then reads the original"s source
-def _sequential_forward(self: nn.Sequential, input: Any) -> Any:
-    return run_in_order(self._modules.values(), input)
-
-
-def _fused_method(base: type, name: str, sites: SiteKeys) -> FunctionType | None:
+def _fused_method(base: Any, name: str, sites: Sites) -> FunctionType | None:
+    """None if the class has changed since a pickle named these sites: the method then runs as written."""
+    if name == "forward" and SEQUENTIAL in sites:
+        return variant(base.forward, pairs.sequential_forward) if base.forward is nn.Sequential.forward else None
+    if name == "forward" and ALONE in sites:
+        forward = {nn.Linear: layers.linear_alone, nn.PReLU: layers.prelu_alone}.get(base, layers.conv1d_alone)
+        return variant(base.forward, forward)
     try:
         method = Method(getattr(base, name))
-    except (Unreadable, AttributeError):  # a pickle may be loaded where the class has changed; it then runs unfused
+    except (Unreadable, AttributeError):
         return None
     syntax.rewrite(method.tree, lambda site: (name, site.key) in sites)
     return method.build()
 
 
-def new_instance(base: type, sites: SiteKeys) -> Any:
+def new_instance(base: type, sites: Sites) -> Any:
     """An empty module. Pickles of fused models call this function by its name."""
     return object.__new__(fused_class(base, sites) if sites else base)
 
 
-def can_be_copied(module: nn.Module) -> bool:
-    """False if the copy would be tied to the original: by a compiler, a wrapper, or a closure over a module."""
-    wrappers = (torch.jit.ScriptModule, nn.parallel.DistributedDataParallel)
-    if isinstance(module, wrappers) or hasattr(module, "_get_fsdp_state"):
+def obstacle_to_subclassing(module: nn.Module) -> str | None:
+    """Why a subclass might not behave as the module's class does."""
+    kind = original(type(module))
+    if isinstance(module, getattr(torch.jit, "ScriptModule", ())) or hasattr(module, "set_requires_gradient_sync"):
+        return "is scripted or sharded"
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return "is lazy: fuse it after its first call"
+    hooks = [each for each in kind.__mro__[:-1] if "__init_subclass__" in vars(each) and each is not Generic]
+    if hooks or type(kind) not in (type, ABCMeta):
+        return "keeps track of its subclasses"
+    return "looks at its own class" if any(map(_reads_own_class, map(code_of, functions_of(kind)))) else None
+
+
+def functions_of(kind: type) -> Iterator[FunctionType]:
+    """The methods and properties of a class that are not PyTorch's own."""
+    for each in kind.__mro__:
+        if not each.__module__.startswith("torch."):
+            found = (value.fget if isinstance(value, property) else value for value in vars(each).values())
+            yield from (value for value in found if isinstance(value, FunctionType))
+
+
+def code_of(function: FunctionType) -> CodeType:
+    return getattr(inspect.unwrap(function), "__code__", function.__code__)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that a function names, with those of the functions inside it."""
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """Those of a function, and of the functions inside it."""
+    yield from (x for x in dis.get_instructions(code) if x.opname not in ("PRECALL", "PUSH_NULL", "EXTENDED_ARG"))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from instructions_of(inner)
+
+
+@cache
+def _reads_own_class(code: CodeType) -> bool:
+    """Whether a method uses `self.__class__` or `type(self)`, as in a call of super, for more than its name."""
+    if not {"type", "__class__"} & names_in(code):
         return False
-    return not any(_hides_module(value) for name, value in vars(module).items() if name not in _MODULE_STATE)
+    words = [x.argval[-1] if isinstance(x.argval, tuple) and x.argval else x.argval for x in instructions_of(code)]
+    for owner in code.co_varnames[: min(code.co_argcount, 1)]:
+        for pattern in ([owner, "__class__"], ["type", owner, 1]):
+            ends = (end for end in range(len(pattern), len(words)) if words[end - len(pattern) : end] == pattern)
+            if any(words[end] not in ("__name__", "__qualname__") for end in ends):
+                return True
+    return False
 
 
-def _hides_module(value: Any, depth: int = 0) -> bool:
-    """Whether the value is a function that holds a module where `carry` cannot replace it."""
-    if isinstance(value, nn.Module):
-        return depth > 0
-    if isinstance(value, FunctionType):
-        inner = [x for cell in value.__closure__ or () for x in gc.get_referents(cell)]
-    elif isinstance(value, partial):
-        inner = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, MethodType) and depth:
-        inner = [value.__self__]
-    elif isinstance(value, ReferenceType):
-        inner = [value()]
-    else:
-        return False
-    return depth < 4 and any(_hides_module(x, depth + 1) for x in inner)
-
-
-def fill_twins(twins: dict[int, tuple[nn.Module, nn.Module]]) -> None:
-    """Gives each empty twin its original's attributes, with references to modules turned to their twins."""
-
-    def carry(value: Any, always_copy: bool = False) -> Any:
-        kind = type(value)
-        if id(value) in twins:
-            return twins[id(value)][1]
-        if kind is MethodType and id(value.__self__) in twins:
-            return MethodType(value.__func__, carry(value.__self__))
-        if kind in (list, tuple, set, dict, OrderedDict):
-            items = list(value.values() if isinstance(value, dict) else value)
-            carried = [carry(item) for item in items]
-            if always_copy or any(new is not old for new, old in zip(carried, items, strict=True)):
-                return kind(zip(value, carried, strict=True) if isinstance(value, dict) else carried)
-        return value
-
-    for original, twin in twins.values():
-        vars(twin).update({name: carry(value, name in _MODULE_STATE) for name, value in vars(original).items()})
+@cache
+def classes_compared_by_identity(kind: type) -> frozenset[str]:
+    """The names after `is` in the class's methods, such as Linear in `type(layer) is nn.Linear`."""
+    names = set()
+    for code in map(code_of, functions_of(kind)):
+        if {"type", "__class__"} & names_in(code):
+            names |= {str(x.argval) for x, after in pairwise(instructions_of(code)) if after.opname == "IS_OP"}
+    return frozenset(names)

@@ -1,57 +1,156 @@
-"""nn.Linear and 1x1 convolutions as fused products. Shared by ops.nn and ops.fuse, and on every call's path."""
+"""PyTorch's layers on our kernels. Shared by ops.nn and ops.fuse, and on every call's path."""
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+from torch.compiler import is_compiling
 
+from .._core.checks import FLOAT_DTYPES
+from .._core.compat import TRACING_TENSORS, allows_tf32, convolve_without_bias, is_autocast_on, is_watched, parameter
+from .._elementwise import prelu
 from .._matmul.operator import fused_matmul
 from .._matmul.shortcut import shortcut
+from .activations import Epilogue
+from .stand_in import original
 
-# An activation's name, its tensor of slopes if it has one, and else its slope.
-Epilogue = tuple[str, Tensor | None, float]
+NAME = "_fusedops_name"  # on a fused layer: its name in the model, for errors
+NO_ACTIVATION: Epilogue = ("none", None, 0.0)
+
+# The rank of a batch of inputs whose channels are on axis 1, where PReLU's slopes run.
+RANKS: dict[type, int] = {nn.Linear: 2, nn.Conv1d: 3, nn.Conv2d: 4, nn.Conv3d: 5}
+RANKS |= {nn.ConvTranspose1d: 3, nn.ConvTranspose2d: 4, nn.ConvTranspose3d: 5}
+_TRANSPOSED_CONVOLUTIONS = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
+_PLAIN_TENSORS = frozenset([Tensor, nn.Parameter, *TRACING_TENSORS])
+
+# From about this many input channels, cuDNN's TF32 product saves more time than a fused float32 one does.
+_TF32_CHANNELS = 384
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether calling the module does more than its class's forward, so that the call cannot be left out."""
-    state = module.__dict__
-    return bool(
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "forward" in state
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
+def is_hugging_face_conv1d(kind: type) -> bool:
+    """GPT-2's name for a Linear layer whose weight is stored [in, out]."""
+    return kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
+
+
+def rank_of(module: Any) -> int:
+    """Its entry in RANKS; 0 for a module that is not a layer, and for a subclass, which may compute anything."""
+    kind = original(type(module))
+    return RANKS[kind] if kind in RANKS else 2 * is_hugging_face_conv1d(kind)
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it is an ordinary dense tensor of a dtype that our ops take."""
+    return type(x) in _PLAIN_TENSORS and x.dtype in FLOAT_DTYPES and x.layout == torch.strided and not x.is_nested
+
+
+def can_be_replaced(layer: Any) -> bool:
+    """Whether a call of the layer may be left out, and its product computed from its weight."""
+    return not is_watched(layer) and is_plain(parameter(layer, "weight"))
+
+
+def right_operand(layer: Any) -> Tensor:
+    """The weight of a linear layer as [in, out]."""
+    weight = parameter(layer, "weight")
+    return weight.t() if isinstance(layer, nn.Linear) else weight
+
+
+def is_pointwise(layer: Any) -> bool:
+    """Whether a convolution is a plain matrix product."""
+    return (
+        layer.kernel_size in ((1,), (1, 1))
+        and layer.stride == layer.kernel_size
+        and layer.groups == 1
+        and not layer.transposed
+        and (isinstance(layer.padding, str) or not any(layer.padding))
     )
 
 
-def parameter(module: nn.Module, name: str) -> Any:
-    """getattr, without the microsecond that Module.__getattr__ takes."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
+def is_left_to_cudnn(layer: Any) -> bool:
+    """Ours never uses TF32, since cuDNN, which may, does not say when it does."""
+    weight = parameter(layer, "weight")
+    is_large = layer.in_channels >= _TF32_CHANNELS and weight.is_cuda and weight.dtype is torch.float32
+    return is_large and not torch.is_autocast_enabled("cuda") and (is_compiling() or allows_tf32("conv"))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue, caller: str) -> Tensor:
+def linear(x: Tensor, layer: Any, epilogue: Epilogue, caller: str) -> Tensor:
     activation, alpha, slope = epilogue
-    b = weight.t()
+    b, bias = right_operand(layer), parameter(layer, "bias")
     if (out := shortcut(caller, x, b, bias, alpha, activation, None, slope)) is not None:
         return out
     return fused_matmul(x, b, bias, alpha, None, activation, slope, 1.0, 1.0, None, False, "matmul", caller)
 
 
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue, caller: str) -> Tensor:
+def pointwise_convolution(x: Tensor, layer: Any, epilogue: Epilogue, caller: str) -> Tensor:
     """Reads and writes channels in place, in the memory format that PyTorch's convolution would give."""
     activation, alpha, slope = epilogue
-    terms = (weight.flatten(1).t(), bias, alpha, None, activation, slope, 1.0, 1.0, None)
+    weight = parameter(layer, "weight")
+    terms = (weight.flatten(1).t(), parameter(layer, "bias"), alpha, None, activation, slope, 1.0, 1.0, None)
     if weight.dim() == 3 and x.shape[-1] != 1:
-        return fused_matmul(x.mT, *terms, True, "conv", caller).mT
+        return fused_matmul(x.mT, *terms, True, "off", caller).mT
     channel_axis = 1 - weight.dim()
     positions, rows = x.shape[channel_axis + 1 :], x.flatten(channel_axis + 1)
     if rows.shape[-1] == 1:  # after global pooling, the batch is one matrix
-        out = fused_matmul(rows.squeeze(-1), *terms, False, "conv", caller)
+        out = fused_matmul(rows.squeeze(-1), *terms, False, "off", caller)
         return out.view(*out.shape, *positions)
     channels_last = weight.stride(3) != 1 or (x.dim() == 4 and x.stride(1) == 1 and x.stride(2) >= x.stride(3) > 1)
-    return fused_matmul(rows.mT, *terms, not channels_last, "conv", caller).mT.unflatten(-1, positions)
+    return fused_matmul(rows.mT, *terms, not channels_last, "off", caller).mT.unflatten(-1, positions)
+
+
+def prelu_pass_wins(x: Tensor) -> bool:
+    """A compiler fuses these steps itself, and with their neighbours too."""
+    return not is_compiling() and prelu.has_kernel(x)
+
+
+def convolution_then_prelu(x: Tensor, layer: Any, epilogue: Epilogue) -> Tensor:
+    """PyTorch's convolution, whose bias would be a pass of its own, then one pass for bias and PReLU."""
+    rank = rank_of(layer)
+    if layer.transposed:
+        options = (layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation)
+        z = _TRANSPOSED_CONVOLUTIONS[rank](x, parameter(layer, "weight"), None, *options)
+    else:
+        z = convolve_without_bias(layer, x)
+    return prelu.operator(z, epilogue[1], parameter(layer, "bias"), 1 - rank, epilogue[2])
+
+
+def name_in(error: RuntimeError, layer: Any) -> None:
+    """Puts the layer's name before PyTorch's message."""
+    if type(error) is RuntimeError and (name := vars(layer).get(NAME)):
+        error.args = (f"{name}: {error}",)
+
+
+def as_written(layer: Any, x: Any) -> Any:
+    """PyTorch's own result or error."""
+    try:
+        return original(type(layer)).forward(layer, x)
+    except RuntimeError as error:
+        name_in(error, layer)
+        raise
+
+
+def linear_alone(self: Any, input: Tensor) -> Tensor:
+    """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
+    weight = parameter(self, "weight")
+    if is_plain(input) and input.dtype is torch.float32 and prelu.has_kernel(input) and is_plain(weight):
+        if not torch.is_autocast_enabled("cuda"):
+            try:
+                return linear(input, self, NO_ACTIVATION, "Linear")
+            except (TypeError, ValueError):  # the operands do not fit
+                pass
+    return as_written(self, input)
+
+
+def conv1d_alone(self: Any, x: Tensor) -> Tensor:
+    return linear_alone(self, x)
+
+
+def prelu_alone(self: Any, input: Tensor) -> Tensor:
+    weight = parameter(self, "weight")
+    if is_plain(input) and prelu_pass_wins(input) and input.dim() > 1 and is_plain(weight):
+        dtype = torch.get_autocast_dtype("cuda") if is_autocast_on() else weight.dtype  # of PyTorch's result
+        if input.dtype is dtype:
+            try:
+                return prelu.operator(input, weight, None, 1, 0.0)
+            except (TypeError, ValueError):
+                pass
+    return as_written(self, input)

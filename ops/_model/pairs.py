@@ -1,4 +1,4 @@
-"""Runs a layer and the activation after it: as one kernel where that gives the same result, else as written.
+"""Runs a layer and the activation after it: fused where that gives the same result sooner, else as written.
 
 The choice is made on every call, so a fused model follows hooks, adapters and other changes that come later.
 """
@@ -6,92 +6,61 @@ The choice is made on every call, so a fused model follows hooks, adapters and o
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from .._matmul.spec import FLOAT_DTYPES
-from .layers import Epilogue, convolution, is_watched, linear, parameter
+from .._core.compat import is_watched
+from . import layers
+from .activations import Epilogue, epilogue_of
+from .layers import can_be_replaced, is_plain, rank_of
 
-LAYER_RANKS = {nn.Linear: 2, nn.Conv1d: 3, nn.Conv2d: 4}  # of an input whose channels are on axis 1
-LAYER_TYPES: tuple[type[nn.Module], ...] = tuple(LAYER_RANKS)
 CALLER = "fuse"
 
-_SIMPLE_MODULES = {nn.ReLU: "relu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh", nn.SiLU: "silu"}
-ACTIVATION_MODULES = frozenset([*_SIMPLE_MODULES, nn.PReLU, nn.LeakyReLU, nn.GELU])
-ACTIVATION_METHODS = {name + suffix: name for name in ("relu", "sigmoid", "tanh") for suffix in ("", "_")}
-ACTIVATION_FUNCTIONS = {
-    **{getattr(torch, spelling): name for spelling, name in ACTIVATION_METHODS.items()},
-    **{getattr(F, name): name for name in ("relu", "sigmoid", "tanh", "silu", "gelu", "leaky_relu", "prelu")},
-    F.leaky_relu_: "leaky_relu",
-}
-_PLAIN_TENSORS = frozenset([Tensor, nn.Parameter, FakeTensor, FunctionalTensor])
 
-
-def epilogue_of(activation: Any, *args: Any, **kwargs: Any) -> Epilogue | None:
-    """What `activation(z, *args, **kwargs)` computes, if a kernel can. A string names a method of z."""
-    kind = type(activation)
-    if kind in ACTIVATION_MODULES:
-        if args or kwargs or is_watched(activation):
-            return None
-        if kind is nn.PReLU:
-            return "prelu", parameter(activation, "weight"), 0.0
-        if kind is nn.LeakyReLU:
-            return "prelu", None, float(activation.negative_slope)
-        if kind is nn.GELU:
-            return ("gelu", None, 0.0) if activation.approximate == "none" else None
-        return _SIMPLE_MODULES[kind], None, 0.0
-    name = (ACTIVATION_METHODS if kind is str else ACTIVATION_FUNCTIONS).get(activation)
-    if name is None or "out" in kwargs or kwargs.get("approximate", "none") != "none":
-        return None
-    if name == "leaky_relu":
-        slope = args[0] if args else kwargs.get("negative_slope", 0.01)
-        return ("prelu", None, float(slope)) if isinstance(slope, float | int) else None
-    if name == "prelu":
-        alpha = args[0] if args else kwargs.get("weight")
-        return None if alpha is None else ("prelu", alpha, 0.0)
-    return name, None, 0.0
-
-
-def layer_obstacle(layer: Any) -> str | None:
-    """Why the layer is not a plain matrix product, if it is not."""
-    kind = type(layer)
-    if kind not in LAYER_RANKS:
-        return "its class is a subclass, which may compute something else"
-    if kind is not nn.Linear:
-        if layer.kernel_size not in ((1,), (1, 1)):
-            return "its kernel is not 1x1"
-        if layer.stride != layer.kernel_size or layer.groups != 1 or any(layer._reversed_padding_repeated_twice):
-            return "it has a stride, groups or padding"
-    if is_watched(layer):
-        return "it has hooks"
-    weight = parameter(layer, "weight")
-    if type(weight) not in _PLAIN_TENSORS or weight.dtype not in FLOAT_DTYPES or weight.layout != torch.strided:
-        return "its weight is not a plain floating-point tensor"
-    return None
-
-
-def slopes_fit(alpha: Tensor, layer: Any, rank: int) -> bool:
+def slopes_fit(alpha: Tensor | None, layer: Any, rank: int) -> bool:
     """Whether PReLU's slopes, which run along axis 1, are one for all or one for each of the layer's outputs."""
-    if type(alpha) not in _PLAIN_TENSORS or alpha.dim() > 1:
+    if alpha is None:
+        return True
+    if not is_plain(alpha) or alpha.dim() > 1:
         return False
-    count = alpha.numel()
-    return count == 1 or (rank == LAYER_RANKS[type(layer)] and count == parameter(layer, "weight").shape[0])
+    return alpha.numel() == 1 or (rank == rank_of(layer) and alpha.numel() == output_width(layer))
+
+
+def output_width(layer: Any) -> int:
+    if isinstance(layer, nn.Linear):
+        return layer.out_features
+    return layer.nf if rank_of(layer) == 2 else layer.out_channels
+
+
+def fused(layer: Any, x: Tensor, epilogue: Epilogue, caller: str) -> Tensor | None:
+    """The epilogue of a layer's outputs, with slopes along its channels; None where that gains nothing."""
+    rank = rank_of(layer)
+    if rank == 2:
+        return layers.linear(x, layer, epilogue, caller)
+    if not 0 <= rank - x.dim() <= 1:
+        raise ValueError(f"{caller}: input must have {rank - 1} or {rank} axes, got {x.dim()}")
+    if layers.is_pointwise(layer) and not layers.is_left_to_cudnn(layer):
+        return layers.pointwise_convolution(x, layer, epilogue, caller)
+    if epilogue[0] == "prelu" and layers.prelu_pass_wins(x):
+        return layers.convolution_then_prelu(x, layer, epilogue)
+    return None
 
 
 def run_pair(activation: Any, layer: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """activation(layer(x), *args, **kwargs)."""
-    if type(x) in _PLAIN_TENSORS and x.layout == torch.strided and not x.is_nested and not layer_obstacle(layer):
-        epilogue = epilogue_of(activation, *args, **kwargs)
-        if epilogue and (epilogue[1] is None or slopes_fit(epilogue[1], layer, x.dim())):
-            if type(layer) is nn.Linear:
-                return linear(x, parameter(layer, "weight"), parameter(layer, "bias"), epilogue, CALLER)
-            if 0 <= LAYER_RANKS[type(layer)] - x.dim() <= 1:
-                return convolution(x, parameter(layer, "weight"), parameter(layer, "bias"), epilogue, CALLER)
-    z = layer(x)
-    return getattr(z, activation)(*args, **kwargs) if type(activation) is str else activation(z, *args, **kwargs)
+    epilogue = epilogue_of(activation, *args, **kwargs) if rank_of(layer) and is_plain(x) else None
+    if epilogue and can_be_replaced(layer) and slopes_fit(epilogue[1], layer, x.dim()):
+        try:
+            if (out := fused(layer, x, epilogue, CALLER)) is not None:
+                return out
+        except (TypeError, ValueError):  # the operands do not fit
+            pass
+        except RuntimeError as error:
+            layers.name_in(error, layer)
+            raise
+        z = layers.as_written(layer, x)
+    else:
+        z = layer(x)
+    return getattr(z, activation)(*args, **kwargs) if isinstance(activation, str) else activation(z, *args, **kwargs)
 
 
 def run_in_order(modules: Iterable[Any], x: Any) -> Any:
@@ -100,12 +69,16 @@ def run_in_order(modules: Iterable[Any], x: Any) -> Any:
     for module in modules:
         if waiting is not None:
             layer, waiting = waiting, None
-            if type(module) in ACTIVATION_MODULES:
+            if epilogue_of(module):
                 x = run_pair(module, layer, x)
                 continue
             x = layer(x)
-        if type(module) in LAYER_RANKS:
+        if rank_of(module) and not is_watched(module):
             waiting = module
         else:
             x = module(x)
     return x if waiting is None else waiting(x)
+
+
+def sequential_forward(self: nn.Sequential, input: Any) -> Any:
+    return run_in_order(self, input)

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from .._core.compat import submodules
 from .source import Method
 
 
 class Resolver:
-    def __init__(self, method: Method, module: nn.Module) -> None:
+    def __init__(self, method: Method, module: nn.Module | None) -> None:
         owner = [*method.tree.args.posonlyargs, *method.tree.args.args][:1]
         self._variables = {name: [value] for name, value in method.variables().items()}
         self._variables |= {parameter.arg: [module] for parameter in owner}
@@ -48,12 +49,15 @@ class Resolver:
 
 
 def members(container: Any) -> list[Any]:
-    return list(container) if isinstance(container, nn.Sequential | nn.ModuleList | list | tuple) else []
+    """Without a call of the container's own __iter__, which may draw random numbers."""
+    if isinstance(container, nn.Sequential | nn.ModuleList):
+        return list(submodules(container).values())
+    return list(container) if type(container) in (list, tuple) else []
 
 
 def _attribute(holder: Any, name: str) -> Any:
     if isinstance(holder, nn.Module):
-        return holder._modules.get(name, vars(holder).get(name))
+        return submodules(holder).get(name, vars(holder).get(name))
     return vars(holder).get(name) if isinstance(holder, ModuleType) else None
 
 

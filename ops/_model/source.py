@@ -3,16 +3,17 @@
 import ast
 import copy
 import dis
+import inspect
 import linecache
+from bisect import bisect_left
 from functools import lru_cache, update_wrapper
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from .straight_line import recover_source
-
 # Instructions that vary with how a method's surroundings were compiled, in a notebook or in a file.
 _IGNORED = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 _SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR", "CALL_METHOD": "CALL_FUNCTION"}
+_KINDS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 
 
 class Unreadable(Exception):
@@ -36,10 +37,7 @@ class Method:
         text = "".join(linecache.getlines(code.co_filename, function.__globals__))
         self._line = code.co_firstlineno
         if _fingerprint(_find_code(_compile_text(text), code.co_name, self._line)) != _fingerprint(code):
-            traced = recover_source(function)
-            if traced is None:
-                raise Unreadable("has no up-to-date source file, and is not simple enough to trace")
-            text, self._line = traced, 1
+            raise Unreadable("has no up-to-date source file")
         self._text = text
         self.tree = copy.deepcopy(_cached_definition(text, code.co_name, self._line))
 
@@ -57,11 +55,11 @@ class Method:
         compiled = compile(ast.fix_missing_locations(file), self.function.__code__.co_filename, "exec")
         code: Any = _find_code(compiled, self.tree.name, self._line)
         cells = self._cells()
-        built = _variant(self.function, code, tuple(cells[name] for name in code.co_freevars))
+        built = _rebuilt(self.function, code, tuple(cells[name] for name in code.co_freevars))
         for wrapper in reversed(self._wrappers):
             inner = wrapper.__wrapped__  # type: ignore[attr-defined]
             closure = tuple(CellType(built) if _contents(x) is inner else x for x in wrapper.__closure__ or ())
-            built = _variant(wrapper, wrapper.__code__, closure)
+            built = _rebuilt(wrapper, wrapper.__code__, closure)
         return built
 
 
@@ -69,10 +67,15 @@ def _contents(cell: CellType) -> Any:
     return None if cell == CellType() else cell.cell_contents
 
 
-def _variant(original: FunctionType, code: CodeType, closure: tuple[CellType, ...]) -> Any:
+def _rebuilt(original: FunctionType, code: CodeType, closure: tuple[CellType, ...]) -> Any:
     function = FunctionType(code, original.__globals__, None, original.__defaults__, closure)
     function.__kwdefaults__ = copy.copy(original.__kwdefaults__)
     return update_wrapper(function, original)
+
+
+def variant(original: FunctionType, body: Any) -> Any:
+    """A copy of `body` that goes by the original's name and source, which is what TorchScript reads."""
+    return update_wrapper(FunctionType(body.__code__, body.__globals__), original, assigned=("__name__", "__doc__"))
 
 
 def _find_definition(file: ast.Module, name: str, line: int) -> ast.FunctionDef:
@@ -108,13 +111,19 @@ def _fingerprint(code: CodeType | None) -> list[Any] | None:
     """Equal for two compilations of one text, so that a file edited since it was imported is noticed."""
     if code is None:
         return None
-    instructions = list(dis.get_instructions(code))
-    kept = [x for x in instructions if x.opname not in _IGNORED]
+    bytecode = dis.Bytecode(code)
+    kept = [x for x in bytecode if x.opname not in _IGNORED]
+    offsets = [x.offset for x in kept]
 
     def argument(instruction: dis.Instruction) -> Any:
         if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
-            return sum(x.offset < instruction.argval for x in kept)
+            return bisect_left(offsets, instruction.argval)
         value = instruction.argval
-        return _fingerprint(value) if isinstance(value, CodeType) else (type(value), value)
+        return _fingerprint(value) if isinstance(value, CodeType) else repr(value)  # tells 1 from 1.0, 0.0 from -0.0
 
-    return [(_SYNONYMS.get(x.opname, x.opname), argument(x)) for x in kept]
+    handlers = getattr(bytecode, "exception_entries", ())  # before Python 3.11 they are instructions
+    return [
+        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_varnames, code.co_flags & _KINDS),
+        [[bisect_left(offsets, offset) for offset in (x.start, x.end, x.target)] for x in handlers],
+        [(_SYNONYMS.get(x.opname, x.opname), argument(x)) for x in kept],
+    ]

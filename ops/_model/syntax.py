@@ -7,7 +7,7 @@ import ast
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .pairs import ACTIVATION_METHODS
+from .activations import ACTIVATION_METHODS
 
 RUN_PAIR, RUN_IN_ORDER = "_fusedops_run_pair", "_fusedops_run_in_order"  # found on the method's `self`
 USED_TWICE = "its result is used elsewhere too, before the activation"
