@@ -3,6 +3,8 @@
 pip install torchaudio
 """
 
+import copy
+
 import torch
 from before_and_after import DEVICE, print_times, relative_error
 from torchaudio.models import conv_tasnet_base
@@ -16,12 +18,12 @@ SAMPLES = 4 * 8000
 def main() -> None:
     torch.manual_seed(0)
     model = conv_tasnet_base().to(DEVICE).eval()
-    fused = ops.fuse(model)
+    fused = ops.fuse(copy.deepcopy(model))
     print(f"fused {len(ops.fusion_report(model).fused)} convolutions with their activations")
 
     batch = 1 if DEVICE.type == "cpu" else 8
     mixture = torch.randn(batch, 1, SAMPLES, device=DEVICE)
-    # PyTorch lets convolutions use TF32 unless told otherwise, and the fused ones follow the same switch.
+    # PyTorch lets convolutions use TF32 unless told otherwise, and the fused ones never do.
     for allow_tf32, tolerance in [(False, 1e-5), (True, 5e-3)] if DEVICE.type == "cuda" else [(False, 1e-5)]:
         torch.backends.cudnn.allow_tf32 = allow_tf32
         precision, difference = "TF32" if allow_tf32 else "float32", relative_error(fused(mixture), model(mixture))

@@ -3,6 +3,8 @@
 pip install scikit-image torchvision requests tqdm && pip install --no-deps facenet-pytorch
 """
 
+import copy
+
 import numpy as np
 from before_and_after import DEVICE, print_times
 from facenet_pytorch import MTCNN
@@ -14,7 +16,7 @@ import ops
 def main() -> None:
     photograph = astronaut()
     detector = MTCNN(device=DEVICE).eval()
-    fused = ops.fuse(detector)
+    fused = ops.fuse(copy.deepcopy(detector))
     print("fused:", ", ".join(ops.fusion_report(detector).fused))
 
     (boxes, scores), (fused_boxes, fused_scores) = detector.detect(photograph), fused.detect(photograph)

@@ -50,7 +50,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     model, data = make_model(), make_clicks(args.batch)
-    fused = ops.fuse(copy.deepcopy(model))  # a copy, since ops.fuse shares the parameters
+    fused = ops.fuse(copy.deepcopy(model))  # a copy, since ops.fuse works in place
     print(ops.fusion_report(fused))
 
     steps = make_step(model, data), make_step(fused, data)

@@ -67,10 +67,10 @@ class _FusedLayer(nn.Module):
         layer, activation = submodules(self).values()
         # Pruning, an adapter or a user's hook may have changed either.
         epilogue = epilogue_of(activation) if layers.rank_of(layer) and not is_watched(layer) else None
+        out = None
         if epilogue and _our_ops_take(input) and _our_ops_take(parameter(layer, "weight")):
-            if (out := pairs.fused(layer, input, epilogue, type(self).__name__)) is not None:
-                return out
-        return self._activate(layer(input), activation)
+            out = pairs.fused(layer, input, epilogue, type(self).__name__)
+        return self._activate(layer(input), activation) if out is None else out
 
     def _activate(self, z: Tensor, activation: nn.Module) -> Tensor:
         """nn.PReLU wants the channels on axis 1."""

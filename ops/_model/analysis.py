@@ -1,4 +1,4 @@
-"""Finds what can be fused in a model, and why the rest cannot. It changes nothing, and runs none of the model's code."""
+"""Finds what can be fused in a model, and why the rest cannot. It changes nothing and runs none of its code."""
 
 import ast
 import inspect

@@ -82,6 +82,8 @@ def obstacle_to_subclassing(module: nn.Module) -> str | None:
         return "is scripted or sharded"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "is lazy: fuse it after its first call"
+    if isinstance(module, torch.fx.GraphModule):
+        return "rewrites its own class"
     hooks = [each for each in kind.__mro__[:-1] if "__init_subclass__" in vars(each) and each is not Generic]
     if hooks or type(kind) not in (type, ABCMeta):
         return "keeps track of its subclasses"

@@ -130,13 +130,12 @@ def as_written(layer: Any, x: Any) -> Any:
 
 def linear_alone(self: Any, input: Tensor) -> Tensor:
     """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
-    weight = parameter(self, "weight")
-    if is_plain(input) and input.dtype is torch.float32 and prelu.has_kernel(input) and is_plain(weight):
-        if not torch.is_autocast_enabled("cuda"):
-            try:
-                return linear(input, self, NO_ACTIVATION, "Linear")
-            except (TypeError, ValueError):  # the operands do not fit
-                pass
+    is_float32 = is_plain(input) and input.dtype is torch.float32 and not is_autocast_on()
+    if is_float32 and prelu.has_kernel(input) and is_plain(parameter(self, "weight")):
+        try:
+            return linear(input, self, NO_ACTIVATION, "Linear")
+        except (TypeError, ValueError):  # the operands do not fit
+            pass
     return as_written(self, input)
 
 

@@ -149,9 +149,6 @@ class _Rewriter:
         name, layer = _assigned_name(statement), getattr(statement, "value", None)
         if not (name and rest and isinstance(layer, ast.Call) and _is_layer_call(layer)):
             return
-        match rest:  # torch.fx's code drops each input after its last use
-            case [ast.Assign(targets=[ast.Name(id=dropped)], value=ast.Constant(value=None)), following, *_]:
-                rest = rest if dropped == name or _reads(following, dropped) else rest[1:]
         if not isinstance(rest[0], ast.Assign | ast.AnnAssign | ast.Return | ast.Expr):
             return
         parent: ast.AST = rest[0]

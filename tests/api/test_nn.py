@@ -29,6 +29,13 @@ MODULES = {
         lambda: nn.Sequential(nn.Conv2d(13, 8, 1), nn.PReLU(8)),
         (2, 13, 3, 4),
     ),
+    "conv3x3": (
+        lambda **kw: ops.nn.Conv2dPReLU(13, 8, 3, 2, padding=1, num_parameters=8, **kw),
+        lambda: nn.Sequential(nn.Conv2d(13, 8, 3, 2, padding=1), nn.PReLU(8)),
+        (2, 13, 5, 4),
+    ),
+    "lone linear": (lambda **kw: ops.nn.Linear(13, 8, **kw), lambda: nn.Linear(13, 8), (2, 5, 13)),
+    "lone prelu": (lambda **kw: ops.nn.PReLU(5, -0.5, **kw), lambda: nn.PReLU(5, -0.5), (2, 5, 13)),
 }
 each_module = pytest.mark.parametrize(("ours", "theirs", "shape"), MODULES.values(), ids=MODULES)
 
@@ -39,7 +46,8 @@ def seeded(make):
 
 
 @each_module
-def test_same_initial_state_results_and_gradients(ours, theirs, shape, device, monkeypatch):
+def test_same_initial_state_results_and_gradients(ours, theirs, shape, any_device, monkeypatch):
+    device = any_device
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     ours, theirs = seeded(ours).to(device), seeded(theirs).to(device)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
@@ -92,3 +100,37 @@ def test_bad_input():
         ops.nn.Conv1dPReLU(4, 8)(torch.ones(2, 2, 4, 4))
     with pytest.raises(ValueError, match="LinearSigmoid"):
         ops.nn.LinearSigmoid(4, 8)(torch.ones(2, 5))
+
+
+UNUSUAL_INPUTS = {
+    "jagged": lambda x: torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged),
+    "nested": lambda x: torch.nested.nested_tensor([x, x[:2]]),
+    "sparse": torch.Tensor.to_sparse,
+    "complex": lambda x: torch.complex(x, -x),
+    "subclass": lambda x: x.as_subclass(type("Tagged", (torch.Tensor,), {})),
+    "vector": lambda x: x[0],
+    "number": lambda x: x[0, 0],
+    "empty": lambda x: x[:0],
+    "float64": torch.Tensor.double,
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("convert", UNUSUAL_INPUTS.values(), ids=UNUSUAL_INPUTS)
+def test_a_module_takes_whatever_pytorchs_take(convert, any_device):
+    x = convert(torch.randn(4, 6, device=any_device))
+    for ours, theirs in [
+        (ops.nn.Linear(6, 3), nn.Linear(6, 3)),
+        (ops.nn.PReLU(), nn.PReLU()),
+        (ops.nn.LinearPReLU(6, 3), nn.Sequential(nn.Linear(6, 3), nn.PReLU())),
+        (ops.nn.LinearSigmoid(6, 3), nn.Sequential(nn.Linear(6, 3), nn.Sigmoid())),
+        (ops.nn.Conv1dPReLU(4, 3), nn.Sequential(nn.Conv1d(4, 3, 1), nn.PReLU())),
+    ]:
+        theirs.load_state_dict(ours.state_dict())
+        try:
+            expected = theirs.to(any_device, x.dtype)(input=x)
+        except (RuntimeError, ValueError, IndexError):
+            continue
+        found = ours.to(any_device, x.dtype)(input=x)
+        assert type(found) is type(expected)
+        torch.testing.assert_close(*(y.unbind() if y.is_nested else y for y in (found, expected)), atol=2e-3, rtol=0)
