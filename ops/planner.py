@@ -61,7 +61,9 @@ def last_plan() -> tuple[str, str]:
 
 @contextmanager
 def force_plan(prefix: str) -> Iterator[None]:
-    """Restricts the whole process to plans that start with `prefix`: "portable", a kernel's name or a whole plan."""
+    """Restricts the whole process to plans that start with `prefix`: "portable", "library", a kernel's name or a
+    whole plan. "kernels" stands for every plan but the library's.
+    """
     _call("force_plan", prefix, returns=None)
     _forced.append(prefix)
     try:

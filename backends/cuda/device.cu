@@ -1,15 +1,31 @@
 // The cards, and launching on them.
+#include <cuda.h>
+#include <dlfcn.h>
+
 #include "launch.h"
 
 namespace fusedops {
+namespace {
+
+// A new thread has no driver context, and tensor maps cannot be made without one. One that it has, which may be a green
+// context, must stay.
+Status ensure_context(int device) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  const auto get_current =
+      reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver ? dlsym(driver, "cuCtxGetCurrent") : nullptr);
+  CUcontext current = nullptr;
+  if (get_current) get_current(&current);
+  return current ? nullptr : status_of(cudaSetDevice(device));
+}
+
+}  // namespace
 
 Status prepare_launch(const Context& context, Launch& launch) {
   if (context.device < 0 || context.device >= kMaxDevices) return "the device's index is out of range";
   thread_local Card cards[kMaxDevices];
   Card& card = cards[context.device];
   if (!card.multiprocessors) {
-    // A new thread has no driver context until this call, and tensor maps cannot be made without one.
-    FUSEDOPS_TRY(status_of(cudaSetDevice(context.device)));
+    FUSEDOPS_TRY(ensure_context(context.device));
     int major, minor;
     FUSEDOPS_TRY(status_of(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, context.device)));
     FUSEDOPS_TRY(status_of(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, context.device)));

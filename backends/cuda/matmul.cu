@@ -3,6 +3,7 @@
 #include "launch.h"
 #include "planner/mapping.h"
 #include "planner/planner.h"
+#include "planner_abi.h"
 
 namespace fusedops {
 namespace {
@@ -73,18 +74,45 @@ Status describe_operands(const Launch& launch, const MatmulProblem& problem, con
   return nullptr;
 }
 
-Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension) {
+Status launch_library(const Launch& launch, Job& job, const LibraryMapping& mapping, MatmulProblem problem,
+                      MatmulExtension extension) {
+  Repack wishes[2];
+  int count = 0;
+  for (Operand* operand : {&job.a, &job.b}) {
+    // Rows that overlap, as in an expanded tensor, have no leading dimension.
+    const bool readable = row_pitch(*operand, operand->extent, job.k) || col_pitch(*operand, operand->extent, job.k);
+    const Layout wanted = readable ? mapping.layout_as_read(operand->layout) : Layout::kRow;
+    if (!readable || wanted != operand->layout) wishes[count++] = {operand, wanted};
+  }
+  if (count) FUSEDOPS_TRY(repack(launch, job.k, wishes, count));
+  problem.a = job.a;
+  problem.b = extension.b_up = transposed(job.b);
+  extension.b_up.data = job.b.up;
+  return run_library_plan(problem, extension, mapping.plan.repack, launch);
+}
+
+Status launch_kernels(const Launch& launch, Job& job, const Mapping& mapping) {
+  const Plan& plan = mapping.plan;
+  if (plan.swap) swap_sides(job);
+  FUSEDOPS_TRY(make_readable(launch, job, mapping));
+  return plan.slices > 1 ? launch_in_slices(launch, job, plan) : launch_product(launch, job, plan);
+}
+
+// With `launched`, the library plan is left to the caller.
+Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension,
+           bool* launched = nullptr) {
   Job job = job_of(problem);
   job.offsets = extension.offsets;
   job.groups = extension.groups;
   job.up_product = extension.up_product;
   FUSEDOPS_TRY(describe_operands(launch, problem, extension, job));
+  Signature signature = signature_of(job);
+  signature.epilogue.follows_library = !launched && !is_bare(problem.epilogue);
   Plan plan;
-  const Signature signature = signature_of(job);
   FUSEDOPS_TRY(choose_plan(signature, launch.device, launch.card, plan));
-  if (plan.swap) swap_sides(job);
-  FUSEDOPS_TRY(make_readable(launch, job, {signature, plan}));
-  return plan.slices > 1 ? launch_in_slices(launch, job, plan) : launch_product(launch, job, plan);
+  if (launched) *launched = plan.kernel != kLibrary;
+  if (plan.kernel != kLibrary) return launch_kernels(launch, job, {signature, plan});
+  return launched ? nullptr : launch_library(launch, job, {signature, plan}, problem, extension);
 }
 
 template <typename Pointer>
@@ -121,4 +149,12 @@ Status fusedops_matmul_extended(const MatmulProblem* problem, const MatmulExtens
 Status fusedops_matmul(const MatmulProblem* problem, const Context* context) {
   const MatmulExtension none{};
   return fusedops_matmul_extended(problem, &none, context);
+}
+
+Status fusedops_matmul_if_faster(const MatmulProblem* problem, const Context* context, bool* launched) {
+  *launched = false;
+  if (problem->batch > kMaxBatch) return nullptr;
+  Launch launch;
+  FUSEDOPS_TRY(prepare_launch(*context, launch));
+  return run(launch, *problem, {}, launched);
 }

@@ -9,7 +9,7 @@
 // "col-unaligned" when not, and "strided" when neither axis is dense.
 //
 // A plan is text too: a kernel's name and its options, as in
-// "hopper_128x256_coop swap=0 multicast=2 split=1 slices=1 stream=0 swizzle=8".
+// "hopper_128x256_coop swap=0 multicast=2 split=1 slices=1 stream=0 swizzle=8". The library plan is "library repack=0".
 // Returned strings stay valid until the thread's next call.
 #pragma once
 
@@ -26,8 +26,9 @@ FUSEDOPS_EXPORT const char* fusedops_candidate_plans(const char* signature, int3
 // "<signature>\t<plan>" of this thread's latest product; empty before the first.
 FUSEDOPS_EXPORT const char* fusedops_last_plan();
 
-// Restricts the whole process to plans whose text starts with `prefix`: "portable", a kernel's name or a whole plan.
-// A product that no such plan can run fails with a status. An empty prefix lifts the restriction.
+// Restricts the whole process to plans whose text starts with `prefix`: "portable", "library", a kernel's name or
+// a whole plan. "kernels" stands for every plan but the library's. A product that no such plan can run fails with a
+// status. An empty prefix lifts the restriction.
 FUSEDOPS_EXPORT void fusedops_force_plan(const char* prefix);
 
 // Makes `plan` the choice on `device` for the signature, and for those that differ only in an m that rounds up to the
@@ -35,3 +36,8 @@ FUSEDOPS_EXPORT void fusedops_force_plan(const char* prefix);
 FUSEDOPS_EXPORT fusedops::Status fusedops_pin_plan(int32_t device, const char* signature, const char* plan);
 
 FUSEDOPS_EXPORT void fusedops_clear_pinned_plans();
+
+// fusedops_matmul, for a caller who can have the library do the whole problem, bias and activation included. Where the
+// planner expects that to be faster, nothing is launched.
+FUSEDOPS_EXPORT fusedops::Status fusedops_matmul_if_faster(const fusedops::MatmulProblem* problem,
+                                                           const fusedops::Context* context, bool* launched);

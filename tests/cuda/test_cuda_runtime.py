@@ -191,6 +191,19 @@ def test_more_than_65535_batches(dtype, size):
     assert_accurate(ops.matmul_prelu(*problem[:4]), problem)
 
 
+def test_a_green_context_stays_current():
+    script = """
+import torch, ops
+a = torch.ones(256, 256, device="cuda")
+green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+green.set_context()
+out = ops.matmul(a, a)
+green.pop_context()
+assert (out == 256).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_import_makes_no_context():
     script = "import torch, ops; assert not torch.cuda.is_initialized() and not torch._C._cuda_hasPrimaryContext(0)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -52,7 +52,7 @@ def test_every_problem_has_a_plan_within_the_scratch_bound(shape, dtype, batch, 
     assert len({candidate.plan for candidate in candidates}) == len(candidates)
     for plan, _, scratch in candidates:
         assert scratch < 2 * elements * BYTES[dtype] + (32 << 20)
-        assert card[0] == 90 or plan.startswith("portable")
+        assert card[0] == 90 or plan.startswith(("portable", "library"))
 
 
 def test_no_kernel_name_starts_another():
@@ -85,7 +85,9 @@ def test_a_small_aligned_problem_needs_no_scratch(hopper):
 
 @pytest.mark.parametrize("card", [planner.H100, A100], ids=str)
 def test_a_small_result_with_long_k_is_shared_out(card):
-    options = dict(option.split("=") for option in best(plain(16, 64, 1 << 17), card).plan.split()[1:])
+    candidates = planner.candidate_plans(plain(16, 64, 1 << 17), card)
+    ours = next(plan for plan, *_ in candidates if not plan.startswith("library"))
+    options = dict(option.split("=") for option in ours.split()[1:])
     assert int(options["split"]) * int(options["slices"]) > 1
 
 

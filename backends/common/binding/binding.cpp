@@ -32,23 +32,23 @@ void require(AOTITorchError error, const char* what) {
   throw std::runtime_error("out of memory: tried to allocate " + std::to_string(bytes) + " bytes");
 }
 
-// Looked up at run time, so that the library also loads under a CPU build of torch.
 void* current_stream(int32_t device) {
   using Getter = AOTITorchError (*)(int32_t, void**);
-  static const Getter getter = [] {
-    for (const char* name : {"libtorch_cuda.so", "libtorch_hip.so"}) {
-      void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
-      void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-      if (symbol) return reinterpret_cast<Getter>(symbol);
-    }
-    throw std::runtime_error("this build of torch does not export aoti_torch_get_current_cuda_stream");
-  }();
+  static const auto getter = reinterpret_cast<Getter>(find_gpu_function("aoti_torch_get_current_cuda_stream"));
   void* stream;
   require(getter(device, &stream), "find the current stream");
   return stream;
 }
 
 }  // namespace
+
+void* find_gpu_function(const char* name) {
+  for (const char* file : {"libtorch_cuda.so", "libtorch_hip.so"}) {
+    void* library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
+    if (void* function = library ? dlsym(library, name) : nullptr) return function;
+  }
+  throw std::runtime_error(std::string("this build of torch does not provide ") + name);
+}
 
 Dims dense_strides(const Dims& sizes, bool transposed) {
   Dims strides = sizes;

@@ -42,6 +42,10 @@ Dims dense_strides(const Dims& sizes, bool transposed = false);
 
 int32_t torch_dtype(DType dtype);
 
+// A function of torch's GPU library, or of one that it links. It is looked up at run time, so that our library also
+// loads under a CPU build of torch. Throws if there is none.
+void* find_gpu_function(const char* name);
+
 struct Device {
   int32_t type, index;
   bool operator==(const Device& other) const { return type == other.type && index == other.index; }

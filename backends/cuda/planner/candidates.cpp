@@ -1,6 +1,7 @@
 // Lists the legal plans for a problem.
 #include "candidates.h"
 
+#include "cards.h"
 #include "cost_model.h"
 
 namespace fusedops {
@@ -11,25 +12,26 @@ constexpr int kMaxSplit = 8;             // the largest portable cluster
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32;
-  if (is_quantized(spec) != s.quantized()) return false;
+  if (!runs_on(architecture_of(spec.family), card) || is_quantized(spec) != s.quantized()) return false;
   if (!uses_tma(spec)) {
     const bool fast_float64 = card.capability == 80 || card.capability == 90 || card.capability == 100;
     return is_float == (spec.family == Family::kPortableFloat) && (!is_float || spec.stages > 0 || fast_float64);
   }
-#ifndef FUSEDOPS_HOPPER
-  return false;
-#endif
-  if (card.capability != 90 || s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
+  if (s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
   if (s.kind == Kind::kGroupedOuter && (is_float || spec.cols < 64)) return false;
   if (s.quantized()) return !is_float && (s.kind == Kind::kFp8) == (spec.family == Family::kHopperFp8);
   return (is_float && !s.tf32) == (spec.family == Family::kHopperSplit) && (!s.gated() || can_gate(spec.cols));
 }
 
+template <typename AnyMapping>
+double scratch_limit(const AnyMapping& m) {
+  return 2 * (m.a_bytes + m.b_bytes + m.out_bytes) + (30 << 20);
+}
+
 bool within_limits(const Mapping& m, const Card& card) {
   const double groups = m.signature.grouped() ? m.signature.batch * m.col_tiles : 0;
-  const double scratch_limit = 2 * (m.a_bytes + m.b_bytes + m.out_bytes) + (30 << 20);
   return (m.tiles + groups) * m.parts < kMaxUnits && m.presplit_bytes() / 4096 < kMaxUnits &&
-         m.scratch_bytes(card) <= scratch_limit;
+         m.scratch_bytes(card) <= scratch_limit(m);
 }
 
 // A cluster lies within one group of multiprocessors. Most groups have 16 or 18, but one may have as few as 8.
@@ -73,6 +75,19 @@ int default_swizzle(const Mapping& m, const Card& card) {
   return 2048 / (m.spec.rows * m.plan.multicast);
 }
 
+void add_library_plans(const Signature& s, const Card& card, std::vector<Candidate>& result) {
+  if (s.has_offsets() || s.quantized() || s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return;
+  // Only the library's tensor-core kernels care about alignment.
+  const bool may_repack =
+      (s.input != DType::kFloat32 || s.tf32) && !(is_aligned(s.a) && is_aligned(s.b) && is_aligned(s.out));
+  for (int repack = 0; repack <= may_repack; ++repack) {
+    const Plan plan = library_plan(repack);
+    const LibraryMapping mapping{s, plan};
+    const double scratch = mapping.scratch_bytes();
+    if (scratch <= scratch_limit(mapping)) result.push_back({plan, modelled_time(mapping, card), scratch});
+  }
+}
+
 }  // namespace
 
 std::vector<Candidate> candidates(const Signature& signature, const Card& card, bool every_swizzle) {
@@ -108,6 +123,7 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
       }
     }
   }
+  add_library_plans(signature, card, result);
   std::stable_sort(result.begin(), result.end(),
                    [](const Candidate& x, const Candidate& y) { return x.microseconds < y.microseconds; });
   return result;

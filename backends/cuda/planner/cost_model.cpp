@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "../hopper/unrolled.h"
+#include "cards.h"
 
 namespace fusedops {
 namespace {
@@ -139,6 +140,7 @@ double block_traffic(const Mapping& m, const Side& operand, double extent) {
 double block_time(const Mapping& m, const Card& card, const Side& a, const Side& b, double active) {
   const KernelSpec& spec = m.spec;
   double math = costs_of(spec).block * (1 + 0.203 * active / card.multiprocessors);  // a busy card lowers its clock
+  math *= kH100.mma_sync / kH100.card.multiprocessors / (rates_of(card).mma_sync / card.multiprocessors);
   if (uses_tma(spec)) {
     math *= 1 + 0.00963 * (a.col_dense + b.col_dense);
     // Multicast ties two blocks' pipelines together, which pays only if B is large.
@@ -217,7 +219,8 @@ double memory_time(const Mapping& m, const Card& card, const Side& a, const Side
   // Tiles that lie side by side in a dense column share the cache lines at their edges, if they meet in time.
   const double shared_lines = 0.0569 * (a.col_dense * a.off_lines * a_bytes * 64 / m.spec.rows +
                                         b.col_dense * b.off_lines * b_bytes * 64 / m.spec.cols);
-  return (a_bytes + b_bytes + shared_lines + reread_bytes(m, card, a_bytes, b_bytes) + written) / kMemoryRate * scatter;
+  return (a_bytes + b_bytes + shared_lines + reread_bytes(m, card, a_bytes, b_bytes) + written) /
+         (kMemoryRate * rates_of(card).memory / kH100.memory) * scatter;
 }
 
 double join_time(const Mapping& m, double stream_parts) {
@@ -267,6 +270,20 @@ double modelled_time(const Mapping& m, const Card& card) {
     time += crowding_time(m, b, loads / m.plan.multicast);
   }
   return time + preparing_time(m, a.transposed_bytes + b.transposed_bytes);
+}
+
+double modelled_time(const LibraryMapping& m, const Card& card) {
+  const Signature& s = m.signature;
+  const CardRates rates = rates_of(card);
+  const bool on_tensor_cores = s.input != DType::kFloat32 || s.tf32;
+  const bool aligned = m.plan.repack || (is_aligned(s.a) && is_aligned(s.b) && is_aligned(s.out));
+  const double rate = !on_tensor_cores ? rates.float32 : (s.tf32 ? rates.tf32 : rates.half) * (aligned ? 1 : 0.2);
+  const double math =
+      2e-6 * m.products * s.batch * std::max<double>(s.m, 32) * std::max<double>(s.n, 32) * (s.k + 32) / rate;
+  const double written = m.has_pass ? 4 * m.products * m.outputs : m.out_bytes, memory = rates.memory * 0.9e6;
+  const double repacked = m.repacked_bytes(false) + m.repacked_bytes(true);
+  return 4 * m.products + soft_max(math, (m.a_bytes + m.b_bytes + written) / memory, 2) +
+         m.has_pass * (2 + (written + m.out_bytes) / memory) + (repacked > 0) * (2 + 2 * repacked / memory);
 }
 
 }  // namespace fusedops

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../../common/library_plan.h"
 #include "../quantized/stages.h"
 #include "signature.h"
 
@@ -68,6 +69,44 @@ struct Mapping {
   }
   double scratch_bytes(const Card& card) const {
     return repacked_bytes(false) + repacked_bytes(true) + presplit_bytes() + slice_bytes() + stream_bytes(card);
+  }
+};
+
+// The same for the library plan.
+struct LibraryMapping {
+  const Signature& signature;
+  const Plan& plan;
+
+  double products = signature.gated() ? 2 : 1;
+  double outputs = 1.0 * signature.batch * signature.m * signature.n;
+  double a_bytes = 1.0 * signature.batch * signature.m * signature.k * signature.input_bytes();
+  double b_bytes = products * signature.batch * signature.n * signature.k * signature.input_bytes();
+  double out_bytes = outputs * signature.output_bytes();
+  bool aligns_out = plan.repack && !is_aligned(signature.out);
+  bool has_pass = signature.epilogue.follows_library || aligns_out;
+
+  Layout layout_as_read(Layout now) const {
+    if (now != Layout::kStrided && !plan.repack) return now;
+    return is_col_dense(now) ? Layout::kCol : Layout::kRow;
+  }
+
+  double repacked_bytes(bool is_b) const {
+    const Layout now = is_b ? transposed(signature.b) : signature.a;
+    if (now == layout_as_read(now)) return 0;
+    const int64_t inner_bytes = (!is_col_dense(now) ? signature.k
+                                 : is_b             ? signature.n
+                                                    : signature.m) *
+                                signature.input_bytes();
+    return (is_b ? b_bytes : a_bytes) / inner_bytes * repacked_pitch(inner_bytes);
+  }
+
+  double scratch_bytes() const {
+    const bool in_place = !signature.gated() && !aligns_out && (!has_pass || signature.output == DType::kFloat32);
+    double lines = library_rows_at_once(signature.m, outputs, signature.gated(), signature.output),
+           length = signature.n;
+    if (is_col_dense(signature.out)) std::swap(lines, length);
+    const double pitch = plan.repack ? std::ceil(length / 4) * 4 : length;
+    return repacked_bytes(false) + repacked_bytes(true) + !in_place * products * signature.batch * lines * pitch * 4;
   }
 };
 

@@ -56,6 +56,7 @@ std::optional<Plan> search(const Signature& signature, int device, const Card& c
   for (const Candidate& candidate : ranked) {
     const std::string text = to_text(candidate.plan);
     if (whole ? text == wanted : text.rfind(wanted, 0) == 0) return candidate.plan;
+    if (wanted == "kernels" && candidate.plan.kernel != kLibrary) return candidate.plan;
   }
   if (ranked.empty() || !overrides.forced.empty()) return {};
   return ranked.front().plan;

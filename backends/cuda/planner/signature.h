@@ -16,6 +16,7 @@ enum class Kind : int32_t { kPlain, kGated, kGrouped, kGroupedGated, kGroupedOut
 struct EpilogueTraits {
   Activation activation = Activation::kPRelu;
   bool has_vectors = true, adds_c = false, saves_preactivation = false;
+  bool follows_library = true;  // whether the library's product would need a pass of ours after it
 
   static EpilogueTraits of(const Epilogue& epilogue) {
     return {epilogue.activation, fusedops::has_vectors(epilogue), epilogue.c.data != nullptr,
@@ -50,13 +51,19 @@ struct Signature {
 
   auto fields() const {
     return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, epilogue.activation, epilogue.has_vectors,
-                    epilogue.adds_c, epilogue.saves_preactivation, a_in_words, b_in_words);
+                    epilogue.adds_c, epilogue.saves_preactivation, epilogue.follows_library, a_in_words, b_in_words);
   }
   bool operator<(const Signature& other) const { return fields() < other.fields(); }
 };
 
 // Of a job that is not swapped.
 Signature signature_of(const Job& job);
+
+constexpr Plan library_plan(bool repack) {
+  Plan plan{kLibrary};
+  plan.repack = repack;
+  return plan;
+}
 
 // The text forms of planner_abi.h.
 std::string to_text(const Signature& signature);
