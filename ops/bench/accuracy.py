@@ -9,6 +9,7 @@ from .case import Case
 from .contenders import bind
 from .operation import Inputs, Variant
 from .operations import OPERATIONS
+from .real_data import KINDS
 
 # Relative RMS error past which a result is wrong. Peers round twice or more, and must pass.
 TOLERANCES = {"bfloat16": 1.6e-2, "float16": 2e-3, "tf32": 2e-3, "float32": 1e-5}
@@ -39,6 +40,8 @@ class Expectation:
         )
         reference = Variant(operation.reference or operation.eager(case).function)
         out = reference.function(*exact).detach()
+        # Where magnitudes spread widely, an element's error goes with the sizes of its own terms.
+        self._mass = reference.function(*(x.detach().abs() for x in exact)) if case.data in KINDS else None
         self._results: tuple[Tensor, ...] = (out,)
         if case.way == "training":
             # PReLU's gradient jumps at 0, so rounding may rightly pick either side: send no gradient there.
@@ -63,6 +66,9 @@ class Expectation:
                 return math.inf, False
             worst = max(worst, rms / (size or 1.0))
             scale = size if expected.numel() >= 64 else max(size, 1.0)  # a handful of sums may all nearly cancel
-            outliers = difference > expected.abs().add_(scale).mul_(OUTLIER_FACTOR * self.tolerance)
+            magnitudes = expected.abs().add_(scale)
+            if self._mass is not None and expected is self._results[0]:
+                magnitudes += self._mass
+            outliers = difference > magnitudes.mul_(OUTLIER_FACTOR * self.tolerance)
             right = right and rms <= self.tolerance * scale and not outliers.any().item()
         return worst, right

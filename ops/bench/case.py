@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
+from .real_data import KINDS
+
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32, "tf32": torch.float32}
 
 # The words that each field accepts. The first is the default.
@@ -12,10 +14,16 @@ CHOICES = {
     "out": ("same", "float32"),
     "layout": ("nk", "kn"),
     "view": ("dense", "transposed", "sliced", "offset"),
+    "shared": ("none", "a", "b"),
+    "data": ("normal", "even", *KINDS),
+    "bias": ("true", "false"),
     "way": ("inference", "training", "autocast", "compile"),
     "clock": ("device", "call"),
 }
 SIZES = ("m", "n", "k", "batch", "groups")
+MOST_ELEMENTS = 2**38  # half a terabyte of bfloat16
+ELEMENTWISE = ("tanh", "sigmoid", "add")
+DENSE_PRODUCTS = ("matmul", "matmul_prelu", "matmul_sigmoid", "matmul_gelu")
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,9 @@ class Case:
     way: str = "inference"
     clock: str = "device"  # "call" is a Python loop, host time included
     family: str = "custom"
+    shared: str = "none"  # the operand that is one matrix for the whole batch
+    data: str = "normal"  # what the operands hold
+    bias: str = "true"  # for the ops that take one
 
     def __post_init__(self) -> None:
         for name in SIZES:
@@ -45,6 +56,11 @@ class Case:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, got {getattr(self, name)!r}")
         if self.way == "autocast" and self.compute_dtype == torch.float32:
             raise ValueError(f"autocast needs dtype float16 or bfloat16, got {self.dtype}")
+        if self.data in KINDS and (self.input_dtype != torch.float32 or self.op not in DENSE_PRODUCTS):
+            raise ValueError(f"data {self.data} needs dtype float32 or tf32, and an op of {', '.join(DENSE_PRODUCTS)}")
+        inner = 1 if self.op in ELEMENTWISE else self.k
+        if self.batch * max(self.m * self.n, self.m * inner, self.groups * self.n * inner) > MOST_ELEMENTS:
+            raise ValueError(f"{self.label} has a tensor of over 2^{MOST_ELEMENTS.bit_length() - 1} elements")
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -62,12 +78,15 @@ class Case:
     def label(self) -> str:
         """The shape and dtype, then whatever differs from the defaults."""
         words = [f"{self.m}x{self.n}x{self.k}".removesuffix("x1" if self.op in ELEMENTWISE else ""), self.dtype]
-        spellings = {"out": "to {}", "batch": "batch={}", "groups": "groups={}"}
+        spellings = {
+            "out": "to {}",
+            "batch": "batch={}",
+            "groups": "groups={}",
+            "shared": "shared {}",
+            "bias": "no bias",
+        }
         for field in fields(self):
             value = getattr(self, field.name)
             if field.name not in ("m", "n", "k", "dtype", "family") and value != field.default:
                 words.append(spellings.get(field.name, "{}").format(value))
         return " ".join(words)
-
-
-ELEMENTWISE = ("tanh", "sigmoid", "add")

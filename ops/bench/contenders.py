@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import real_data
 from .case import Case
 from .operation import Inputs, Variant
 from .operations import OPERATIONS
@@ -22,11 +23,12 @@ def variants_of(contender: str, case: Case, device: torch.device) -> Sequence[Va
     operation = OPERATIONS[case.op]
     if contender == "compiled":
         return [_compiled(operation.eager(case), "max-autotune-no-cudagraphs")]
-    if contender in (OURS, "eager"):
-        variant = operation.ours(case) if contender == OURS else operation.eager(case)
-        return [_compiled(variant, "default") if case.way == "compile" else variant]
     with device:
-        return operation.others[contender](case) if contender in operation.others else []
+        others = operation.others[contender](case) if contender in operation.others else []
+    if contender not in (OURS, "eager"):
+        return others
+    variant = operation.ours(case) if contender == OURS else operation.eager(case)
+    return [_compiled(variant, "default")] if case.way == "compile" else [variant, *others]
 
 
 def needs_compiling(contender: str, case: Case) -> bool:
@@ -43,9 +45,11 @@ def _compiled(variant: Variant, mode: str) -> Variant:
 def make_inputs(case: Case, device: torch.device) -> Inputs:
     with device:
         inputs = OPERATIONS[case.op].inputs(case)
+        if case.data in real_data.KINDS:
+            real_data.fill(case.data, *inputs[:2])
     if case.way == "training":
         for tensor in inputs:
-            tensor.requires_grad_(tensor.is_floating_point())
+            tensor.requires_grad_(tensor.is_floating_point() and tensor.numel() > 0)
     return inputs
 
 

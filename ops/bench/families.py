@@ -1,12 +1,20 @@
 """The built-in families of cases."""
 
-import random
 from dataclasses import replace
 from itertools import product
 
 from .case import CHOICES, ELEMENTWISE, Case
 
-LARGEST_RANDOM_SIZE = 16384
+SYNTHETIC_DATA = (
+    "normal",
+    "pruned",
+    "softmax",
+    "cross-entropy",
+    "log-normal",
+    "gram",
+    "second-moments",
+    "tiny-columns",
+)
 
 # matmul_prelu's families, which the headline figures average over.
 WORKLOADS = {
@@ -87,6 +95,16 @@ def _tenfold() -> list[Case]:
 FAMILIES = {
     **WORKLOADS,
     "fp32-nk": [replace(case, layout="nk") for case in WORKLOADS["fp32"]],
+    "fp32-data": [
+        *(Case(3072, 3072, 3072, "float32", "kn", op="matmul", data=data) for data in SYNTHETIC_DATA),
+        Case(50257, 768, 4096, "float32", "kn", op="matmul", view="transposed", data="gpt2-head-dw"),
+        Case(4096, 768, 50257, "float32", "kn", op="matmul", data="gpt2-head-dx"),
+        Case(768, 3072, 4096, "float32", "kn", op="matmul", view="transposed", data="bert-dense-dw"),
+    ],
+    "fp32-selections": [
+        Case(3072, 3072, 3072, "float32", "kn", op="matmul", data=data)
+        for data in ("identity", "permutation", "one-hot")
+    ],
     "call": [
         *(replace(case, clock="call") for case in WORKLOADS["small"]),
         Case(128, 80, 200, "float32", op="fused_linear", clock="call"),
@@ -120,6 +138,19 @@ FAMILIES = {
         for op, sizes in (("matmul_int4", (1, 16, 64, 4096)), ("matmul_int8", (1, 16)), ("matmul_fp8", (4096,)))
         for m in sizes
     ],
+    "cliffs": [
+        Case(3, 1, 3, "float32", "kn", op="matmul", batch=2**20),
+        Case(1, 1, 128, "float32", op="matmul", batch=2**16),
+        Case(4, 4, 4, layout="kn", op="matmul", batch=2**18),
+        Case(27, 27, 64, "float32", op="matmul", batch=2**14),
+        Case(2**22, 1, 4, op="matmul"),
+        Case(1, 1, 2**24, "float32", op="matmul"),
+        Case(64, 64, 2**16, "float32", "kn", op="matmul", view="transposed"),
+        Case(4, 1024, 1024, "float32", op="fused_conv1d", batch=256),
+        Case(8 * 8192, 64, 64, op="grouped_matmul", groups=8192, data="even"),
+        Case(2, 2048, 2048, "float32", op="grouped_matmul", groups=64),
+        Case(2**20, 64, 64, op="grouped_matmul", groups=4, way="training"),
+    ],
     "width": _width(),
     "tenfold": _tenfold(),
     "compile": [
@@ -134,24 +165,3 @@ def family(name: str) -> list[Case]:
     if name == "workloads":
         return [case for member in WORKLOADS for case in family(member)]
     return [replace(case, family=name) for case in FAMILIES[name]]
-
-
-def random_sweep(count: int, seed: int) -> list[Case]:
-    """Log-uniform sizes in every dtype and layout. Every second problem has rows that are not 16-byte aligned."""
-    generator = random.Random(seed)
-    cases = []
-    for index in range(count):
-        m, n, k = (round(LARGEST_RANDOM_SIZE ** generator.random()) for _ in range(3))
-        view = generator.choice(("dense", "transposed"))
-        if index % 2 == 0:
-            n, k = _aligned(n), _aligned(k)
-            m = _aligned(m) if view == "transposed" else m
-        elif n % 4 == 0:
-            n -= 1
-        dtype, layout = generator.choice(CHOICES["dtype"]), generator.choice(CHOICES["layout"])
-        cases.append(Case(m, n, k, dtype, layout, view=view, family="sweep"))
-    return cases
-
-
-def _aligned(size: int) -> int:
-    return -(-size // 8) * 8

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import inputs
+from . import grouped, inputs
 from .case import Case
 from .operation import Inputs, Operation, Variant, product_flops
 
@@ -22,10 +22,22 @@ def _with_out_dtype(function: Callable[..., Tensor], case: Case) -> Variant:
     return Variant(partial(function, out_dtype=case.out_dtype) if widens else function)
 
 
+def _as_mm_or_bmm(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Broadcasts a batch's shared operand as torch.matmul does."""
+    if a.ndim == b.ndim:
+        return multiply(a, b)
+    if b.ndim == 2 and a.is_contiguous():
+        return multiply(a.flatten(0, 1), b).unflatten(0, a.shape[:2])
+    batch = len(a if a.ndim == 3 else b)
+    return multiply(a.expand(batch, -1, -1), b.expand(batch, -1, -1))
+
+
 def _linear(a: Tensor, b: Tensor, bias: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    if not bias.numel():
+        return _product(a, b, out_dtype)
     if out_dtype is None:
-        return torch.addmm(bias, a, b) if a.ndim == 2 else torch.baddbmm(bias, a, b)
-    if a.is_cuda and a.ndim == 2 and not torch.compiler.is_compiling():
+        return _as_mm_or_bmm(lambda a, b: (torch.addmm if a.ndim == 2 else torch.baddbmm)(bias, a, b), a, b)
+    if a.is_cuda and a.ndim == b.ndim == 2 and not torch.compiler.is_compiling():
         return torch.addmm(bias, a, b, out_dtype=out_dtype)
     return _product(a, b, out_dtype) + bias
 
@@ -34,7 +46,7 @@ def _product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tens
     if out_dtype is None:
         return a @ b
     if a.is_cuda:
-        return torch.mm(a, b, out_dtype) if a.ndim == 2 else torch.bmm(a, b, out_dtype)
+        return _as_mm_or_bmm(lambda a, b: (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype), a, b)
     return (a @ b).to(out_dtype)
 
 
@@ -71,12 +83,16 @@ def _triton(case: Case) -> list[Variant]:
     return triton_peer.variants(case) if torch.cuda.get_device_capability() >= (9, 0) else []
 
 
+def _none_if_empty(*tensors: Tensor) -> tuple[Tensor | None, ...]:
+    return tuple(tensor if tensor.numel() else None for tensor in tensors)
+
+
 def _fused_product(
     ours: Callable[[], Callable[..., Tensor]], eager: Callable[..., Tensor], *operands: Callable[[Case], Tensor]
 ) -> Operation:
     return Operation(
         inputs=lambda case: (inputs.first_operand(case, case.k), inputs.weight(case), *(f(case) for f in operands)),
-        ours=lambda case: _with_out_dtype(ours(), case),
+        ours=lambda case: replace(_with_out_dtype(ours(), case), prepare=_none_if_empty),
         eager=partial(_with_out_dtype, eager),
         others={"bare": _bare},
         reference=eager,
@@ -92,10 +108,6 @@ def _elementwise(name: str, operands: int) -> Operation:
         flops=lambda case: 0.0,
         rows_are_independent=operands == 1,
     )
-
-
-def _grouped_reference(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    return torch.cat([rows @ matrix for rows, matrix in zip(a.tensor_split(offsets[:-1].tolist()), b, strict=True)])
 
 
 def _quantized(kind: str, bits: int) -> Operation:
@@ -139,7 +151,7 @@ def _fused_model(channels_first: bool) -> Operation:
         weight = torch.empty(case.n, case.k, dtype=x.dtype).normal_(std=case.k**-0.5)
         if channels_first:
             x, weight = x.reshape(case.batch, case.k, case.m), weight.unsqueeze(-1)
-        parameters = weight, inputs.bias(case), inputs.slopes(case)
+        parameters = weight, inputs.bias(replace(case, bias="true")), inputs.slopes(case)
         return x if channels_first else x.flatten(0, -2), *(nn.Parameter(p, requires_grad=False) for p in parameters)
 
     def assemble(x: Tensor, weight: nn.Parameter, bias: nn.Parameter, alpha: nn.Parameter) -> tuple[nn.Module, Tensor]:
@@ -183,8 +195,9 @@ OPERATIONS = {
             inputs.group_offsets(case),
         ),
         ours=lambda case: Variant(api.grouped_matmul),
-        eager=lambda case: Variant(torch._grouped_mm),
-        reference=_grouped_reference,
+        eager=lambda case: grouped.variants(case)[0],
+        others={"eager": lambda case: grouped.variants(case)[1:]},
+        reference=grouped.reference,
     ),
     "matmul_int4": _quantized("int4", 4),
     "matmul_int8": _quantized("int8", 8),

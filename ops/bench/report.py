@@ -66,6 +66,7 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
     return {
         "cases": len(results),
         "failed": sum(result.time(OURS) is None for result in results),
+        "by_library": sum(result.by_library for result in results),
         "speedup": geometric_mean(over_best) if over_best else None,
         "speedup_over_eager": geometric_mean(over_eager) if over_eager else None,
         "worst_speedup": min(over_best, default=None),
@@ -129,7 +130,7 @@ def results_tables(
     def table_of(columns: dict[str, list[str]], title: str) -> Table:
         table = new_table(["MxNxK"], list(columns), title)
         for result, *cells in zip(results, *columns.values(), strict=True):
-            table.add_row(result.case.label, *cells)
+            table.add_row(result.case.label + " (library)" * result.by_library, *cells)
         return table
 
     if LABEL_WIDTH + FIGURE_WIDTH * (len(times) + len(ours)) <= width:
@@ -138,12 +139,14 @@ def results_tables(
 
 
 def summary_table(results: Sequence[Result]) -> Table:
-    table = new_table(["family"], ["cases", "failed", "over best peer", "over eager", "worst"], "Geometric means")
+    table = new_table(
+        ["family"], ["cases", "failed", "by library", "over best peer", "over eager", "worst"], "Geometric means"
+    )
     families = list(by_family(results).items())
     for name, members in [*families, ("all", results)] if len(families) > 1 else families:
         summary = summarize(members)
         ratios = (number(summary[key], ".2f") for key in ("speedup", "speedup_over_eager", "worst_speedup"))
-        table.add_row(Text(name), str(summary["cases"]), str(summary["failed"]), *ratios)
+        table.add_row(Text(name), *(str(summary[key]) for key in ("cases", "failed", "by_library")), *ratios)
     return table
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import planner
 from . import timing
 from .accuracy import Expectation
 from .case import Case
@@ -24,6 +25,7 @@ class Measurement:
     error: float | None = None  # relative RMS, against float64
     scratch_bytes: int | None = None
     variant: str = ""
+    plan: str = ""  # ours, for a product on CUDA
     failure: str = ""
 
 
@@ -36,6 +38,11 @@ class Result:
 
     def time(self, contender: str) -> float | None:
         return self.measurements.get(contender, Measurement()).microseconds
+
+    @property
+    def by_library(self) -> bool:
+        """Whether the planner gave our product to the vendor's library."""
+        return OURS in self.measurements and self.measurements[OURS].plan.startswith("library")
 
     def speedup(self, peer: str | None = None) -> float | None:
         """A peer's time over ours; by default the best peer's."""
@@ -50,7 +57,7 @@ def run_case(case: Case, peers: Sequence[str], device: torch.device, seconds: fl
         torch.compiler.reset()  # one function meets many shapes, and Dynamo gives up after a few
     try:
         return race(case, {name: variants_of(name, case, device) for name in names}, device, seconds)
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:  # such as memory running out: the other cases are still wanted
         return Result(case, {OURS: Measurement(failure=_describe(error))})
 
 
@@ -70,6 +77,8 @@ def race(case: Case, contenders: Mapping[str, Sequence[Variant]], device: torch.
             for name, variants in contenders.items():
                 for variant in variants:
                     measurement, calls = _qualify(variant, sets, expectation, checked=name != YARDSTICK)
+                    if calls and name == OURS and "matmul" in case.op and device.type == "cuda" and torch.version.cuda:
+                        measurement.plan = planner.last_plan()[1]
                     result.measurements.setdefault(name, measurement)
                     if calls:
                         entrants.append((name, measurement, calls))

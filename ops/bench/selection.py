@@ -15,9 +15,10 @@ from rich.console import Console
 from rich.progress import track
 
 from .case import CHOICES, ELEMENTWISE, Case
-from .families import FAMILIES, family, random_sweep
+from .families import FAMILIES, family
 from .operations import OPERATIONS
 from .shapes_file import read_cases
+from .sweep import random_sweep
 
 Item = TypeVar("Item")
 INTERRUPTED = 130  # the exit status after Ctrl-C
@@ -30,7 +31,10 @@ CASE_OPTIONS = {
     "way": "training is forward plus backward",
     "clock": "call is a Python loop, host time included",
     "batch": "matrices in a batched product",
+    "shared": "the operand that is one matrix for the whole batch",
     "groups": "for grouped_matmul",
+    "bias": "for the ops that take one",
+    "data": "what the operands hold",
 }
 
 
@@ -39,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--csv", type=Path, metavar="FILE", help="a case a row, under the headings m, n, k and so on")
     names = ["workloads", *FAMILIES]
     parser.add_argument("--family", nargs="+", default=[], choices=names, metavar="NAME", help=", ".join(names))
-    parser.add_argument("--sweep", type=positive_int, metavar="COUNT", help="random problems, half of them unaligned")
+    parser.add_argument(
+        "--sweep", type=positive_int, metavar="COUNT", help="random problems; --op limits them to one op"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the sweep (default: 0)")
     parser.add_argument("--device", help="default: the accelerator if there is one, else cpu")
     parser.add_argument("--seconds", type=positive_float, default=0.02, help="of timing a contender (default: 0.02)")
@@ -90,15 +96,16 @@ def refuse(reason: object) -> NoReturn:
 
 def _chosen_cases(args: argparse.Namespace) -> list[Case]:
     given = {name: getattr(args, name) for name in CASE_OPTIONS if getattr(args, name) is not None}
-    if given and not (args.shapes or args.csv):
-        raise ValueError(f"--{next(iter(given))} applies to your own shapes: give MxNxK or --csv")
+    unused = [name for name in given if not (args.shapes or args.csv or (args.sweep and name == "op"))]
+    if unused:
+        raise ValueError(f"--{unused[0]} applies to your own shapes: give MxNxK or --csv")
     defaults = Case(1, 1, **given)
     if defaults.op not in ELEMENTWISE and any("k" not in shape for shape in args.shapes):
         raise ValueError(f"{defaults.op} needs three sizes, MxNxK")
     cases = [replace(defaults, **shape) for shape in args.shapes]
     cases += read_cases(args.csv, defaults) if args.csv else []
     cases += [case for name in args.family for case in family(name)]
-    return cases + random_sweep(args.sweep or 0, args.seed)
+    return cases + random_sweep(args.sweep or 0, args.seed, args.op)
 
 
 def _chosen_device(args: argparse.Namespace) -> torch.device:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,19 @@ from .case import SIZES, Case
 from .operations import OPERATIONS
 
 COLUMNS = [field.name for field in fields(Case)]
+# Other tools' names for them, without spaces or underscores.
+COLUMN_SPELLINGS = {
+    **dict.fromkeys(("b", "batchsize", "batchcount"), "batch"),
+    **dict.fromkeys(("g", "numgroups"), "groups"),
+    **dict.fromkeys(("indtype", "inputdtype"), "dtype"),
+    **dict.fromkeys(("outdtype", "outputdtype"), "out"),
+}
+BIAS_SPELLINGS = {"1": "true", "yes": "true", "0": "false", "no": "false", "none": "false"}
 DTYPE_SPELLINGS = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "float": "float32"}
 
 
 def read_cases(path: Path, defaults: Case) -> list[Case]:
-    """One case a row. Columns are found by name, others are ignored, and empty cells come from `defaults`."""
+    """One case a row. Columns are found by name, others are named as ignored, and empty cells come from `defaults`."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -23,10 +32,10 @@ def read_cases(path: Path, defaults: Case) -> list[Case]:
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            header = next((names for row in reader if {"m", "n", "k"} <= set(names := _column_names(row))), None)
+            titles = next((row for row in reader if {"m", "n", "k"} <= set(_column_names(row))), [])
         except csv.Error:
             continue
-        if header:
+        if header := _column_names(titles):
             break
     else:
         raise ValueError(f"{path}: no header row with the columns m, n and k")
@@ -38,11 +47,14 @@ def read_cases(path: Path, defaults: Case) -> list[Case]:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
     if not cases:
         raise ValueError(f"{path}: no rows under the header")
+    if ignored := [title.strip() for title, name in zip(titles, header, strict=True) if name and name not in COLUMNS]:
+        print(f"{path}: ignoring the columns {', '.join(map(repr, ignored))}", file=sys.stderr)
     return cases
 
 
 def _column_names(row: list[str]) -> list[str]:
-    return [cell.strip().lower() for cell in row]
+    words = (re.sub(r"[\s_]", "", cell).lower() for cell in row)
+    return [COLUMN_SPELLINGS.get(word, word) for word in words]
 
 
 def _holds_data(row: list[str], header: list[str]) -> bool:
@@ -72,7 +84,7 @@ def _value(name: str, cell: str) -> int | str:
     if name == "family":
         return " ".join(cell.split())
     word = cell.lower().removeprefix("torch.")
-    return DTYPE_SPELLINGS.get(word, word)
+    return (BIAS_SPELLINGS if name == "bias" else DTYPE_SPELLINGS).get(word, word)
 
 
 def _whole_number(name: str, cell: str) -> int:
@@ -80,7 +92,7 @@ def _whole_number(name: str, cell: str) -> int:
         raise ValueError(f"{name} is {cell!r}, which could be {cell[:-4]} or {cell[:-4]}000: write digits only")
     if match := re.fullmatch(r"\+?(\d+|[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?:[.,]00?)?", cell):
         return int(re.sub(r"\D", "", match[1]))
-    if match := re.fullmatch(r"(\d)[.,](\d+)[eE]\+?(\d+)", cell):
+    if match := re.fullmatch(r"(\d)[.,]?(\d*)[eE]\+?(\d{1,3})", cell):
         digits, length = match[1] + match[2], int(match[3]) + 1
         if len(digits) >= length and not digits[length:].strip("0"):  # with fewer digits, it may have been rounded
             return int(digits[:length])

@@ -90,7 +90,12 @@ def _launch(
 def variants(case: Case) -> list[Variant]:
     size = case.input_dtype.itemsize
     row_bytes = [case.k * size, case.n * case.out_dtype.itemsize, (case.n if case.layout == "kn" else case.k) * size]
-    if any(count % 16 for count in row_bytes) or (case.way, case.view, case.batch) != ("inference", "dense", 1):
+    if any(count % 16 for count in row_bytes) or (case.way, case.view, case.batch, case.bias) != (
+        "inference",
+        "dense",
+        1,
+        "true",
+    ):
         return []
     programs = torch.cuda.get_device_properties().multi_processor_count
     precision = "tf32x3" if case.dtype == "float32" else "tf32"

@@ -6,14 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ops import planner
 from ops.bench import command, precompile, report
 from ops.bench.case import Case
 from ops.bench.contenders import make_inputs
-from ops.bench.families import FAMILIES, family, random_sweep
+from ops.bench.families import FAMILIES, family
 from ops.bench.operation import Variant
 from ops.bench.operations import OPERATIONS
+from ops.bench.real_data import KINDS
 from ops.bench.runner import Measurement, Result, race, run_case
 from ops.bench.shapes_file import read_cases
+from ops.bench.sweep import random_sweep
 from ops.bench.timing import measure
 
 CPU = torch.device("cpu")
@@ -47,12 +50,36 @@ def test_every_op_and_its_peers_agree_with_float64(op, device):
         {"dtype": "tf32", "view": "transposed", "batch": 3},
         {"view": "sliced", "clock": "call"},
         {"view": "offset"},
+        {"batch": 3, "shared": "a"},
+        {"batch": 3, "shared": "b", "out": "float32"},
+        {"bias": "false", "way": "training"},
+        {"op": "grouped_matmul", "groups": 3, "data": "even"},
     ],
     ids=str,
 )
 def test_ways_of_calling(options, device):
     assert_all_timed(run_case(Case(33, 20, 17, **options), ["eager", "bare"], device, BRIEF))
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("data", KINDS)
+def test_kinds_of_data(data, device):
+    case = Case(70, 300, 50, "float32", op="matmul", data=data)
+    assert_all_timed(run_case(case, ["eager"], device, BRIEF))
+    pairs = [(torch.manual_seed(0), make_inputs(x, CPU))[1] for x in (case, replace(case, data="normal"))]
+    assert [x.stride() for x in pairs[0]] == [x.stride() for x in pairs[1]] and not all(map(torch.equal, *pairs))
+
+
+@pytest.mark.cuda
+def test_the_library_plan_is_named():
+    with planner.force_plan("library"):
+        result = run_case(Case(64, 64, 64), ["eager"], torch.device("cuda:0"), BRIEF)
+    assert result.by_library and report.summarize([result])["by_library"] == 1
+
+
+def test_a_case_too_large_for_memory_fails_alone(capsys):
+    assert command.main(["500000x1x500000", "8x8x8", "--dtype", "float32", "--device", "cpu", "--seconds", "1e-4"]) == 1
+    assert "allocate" in capsys.readouterr().out
 
 
 @pytest.mark.cuda
@@ -117,7 +144,10 @@ def test_families_and_sweep():
     sweep = random_sweep(200, seed=1)
     assert sweep == random_sweep(200, seed=1) != random_sweep(200, seed=2)
     assert sum(case.n % 4 != 0 for case in sweep) == 100
-    assert all(1 <= size <= 16384 for case in sweep for size in (case.m, case.n, case.k))
+    assert all(size <= 16384 for case in sweep for size in (case.m // case.groups, case.n, case.k))
+    assert max(case.batch for case in sweep) > 2**18 and max(case.groups for case in sweep) > 2**11
+    assert {case.shared for case in sweep} == {"none", "a", "b"}
+    assert {case.op for case in random_sweep(9, 0, "matmul_int4")} == {"matmul_int4"}
     assert len({(case.dtype, case.layout, case.view) for case in sweep}) == 16
 
 
@@ -163,6 +193,7 @@ def test_an_interrupted_run_keeps_its_results(tmp_path, monkeypatch, capsys):
     ("argv", "message"),
     [
         (["8x8"], "three sizes"),
+        (["99999999999999999999x8x8"], "over 2^38 elements"),
         (["0x8x8"], "m must be at least 1"),
         (["--family", "small", "--dtype", "float16"], "applies to your own shapes"),
         (["8x8x8", "--json", "no/such/folder.json"], "existing folder"),
@@ -193,6 +224,12 @@ def read(tmp_path, text):
 )
 def test_csv_as_spreadsheets_save_it(tmp_path, text):
     assert read(tmp_path, text) == [Case(4096, 640, 13, "float16")]
+
+
+def test_other_tools_columns_are_read_or_named(tmp_path, capsys):
+    text = "B,M,N,K,bias,dtype,outdtype,scaleAB\n16, 4E+00, 256, 512,False,torch.float16,torch.float32,False\n"
+    assert read(tmp_path, text) == [Case(4, 256, 512, "float16", out="float32", batch=16, bias="false")]
+    assert capsys.readouterr().err.endswith("ignoring the columns 'scaleAB'\n")
 
 
 @pytest.mark.parametrize(
