@@ -110,8 +110,7 @@ void advance(void*& data, int64_t elements, DType dtype) {
 
 }  // namespace
 
-Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& extension, bool aligns_out,
-                        const Context& context) {
+Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& extension, const Context& context) {
   const Matrix& out = problem.epilogue.out;
   LibraryProduct product{problem.batch, problem.m, problem.n, problem.k,         problem.a,
                          problem.b,     out,       1,         problem.allow_tf32};
@@ -122,8 +121,7 @@ Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& ext
   pass.up_product = extension.up_product;
   pass.lines_are_columns = by_columns;
 
-  const bool may_write_out = !gated && (row_pitch(out, problem.m, problem.n) || col_pitch(out, problem.m, problem.n)) &&
-                             (!aligns_out || lines_start_on(kPackBytes / size_of(out.dtype), pass.epilogue.out));
+  const bool may_write_out = !gated && (row_pitch(out, problem.m, problem.n) || col_pitch(out, problem.m, problem.n));
   if (may_write_out && is_bare(problem.epilogue)) {
     product.scale = problem.epilogue.scale;
     return library_product(product, context);
@@ -132,8 +130,8 @@ Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& ext
   const int64_t step = library_rows_at_once(problem.m, 1.0 * problem.batch * problem.m * problem.n, gated, out.dtype);
   pass.product = pass.epilogue.out;
   if (!may_write_out || out.dtype != DType::kFloat32) {
-    const int64_t length = by_columns ? step : problem.n, pitch = aligns_out ? ceil_div(length, 4) * 4 : length;
-    const int64_t matrix = pitch * (by_columns ? problem.n : step), elements = ceil_div(problem.batch * matrix, 4) * 4;
+    const int64_t pitch = by_columns ? step : problem.n;
+    const int64_t matrix = step * problem.n, elements = ceil_div(problem.batch * matrix, 4) * 4;
     float* scratch = static_cast<float*>(context.allocate(context.owner, (1 + gated) * elements * sizeof(float)));
     if (!scratch) return "out of memory for scratch";
     pass.product = {scratch, matrix, pitch, 1, DType::kFloat32};

@@ -41,9 +41,7 @@ constexpr int64_t library_rows_at_once(int64_t m, double result_elements, bool g
   return gated && out != DType::kFloat32 && result_elements > 1 << 22 && m > 8 ? (m + 15) / 16 * 8 : m;
 }
 
-// For dense and gated products with k > 0. With `aligns_out`, the library writes rows that start on 16 bytes, through
-// scratch memory if the result's do not.
-Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& extension, bool aligns_out,
-                        const Context& context);
+// For dense and gated products with k > 0.
+Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& extension, const Context& context);
 
 }  // namespace fusedops

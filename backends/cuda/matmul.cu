@@ -74,21 +74,20 @@ Status describe_operands(const Launch& launch, const MatmulProblem& problem, con
   return nullptr;
 }
 
-Status launch_library(const Launch& launch, Job& job, const LibraryMapping& mapping, MatmulProblem problem,
-                      MatmulExtension extension) {
+Status launch_library(const Launch& launch, Job& job, MatmulProblem problem, MatmulExtension extension) {
   Repack wishes[2];
   int count = 0;
   for (Operand* operand : {&job.a, &job.b}) {
-    // Rows that overlap, as in an expanded tensor, have no leading dimension.
-    const bool readable = row_pitch(*operand, operand->extent, job.k) || col_pitch(*operand, operand->extent, job.k);
-    const Layout wanted = readable ? mapping.layout_as_read(operand->layout) : Layout::kRow;
-    if (!readable || wanted != operand->layout) wishes[count++] = {operand, wanted};
+    // BLAS needs a dense axis, and lines that do not overlap as an expanded tensor's do.
+    if (!row_pitch(*operand, operand->extent, job.k) && !col_pitch(*operand, operand->extent, job.k)) {
+      wishes[count++] = {operand, Layout::kRow};
+    }
   }
   if (count) FUSEDOPS_TRY(repack(launch, job.k, wishes, count));
   problem.a = job.a;
   problem.b = extension.b_up = transposed(job.b);
   extension.b_up.data = job.b.up;
-  return run_library_plan(problem, extension, mapping.plan.repack, launch);
+  return run_library_plan(problem, extension, launch);
 }
 
 Status launch_kernels(const Launch& launch, Job& job, const Mapping& mapping) {
@@ -112,7 +111,7 @@ Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExten
   FUSEDOPS_TRY(choose_plan(signature, launch.device, launch.card, plan));
   if (launched) *launched = plan.kernel != kLibrary;
   if (plan.kernel != kLibrary) return launch_kernels(launch, job, {signature, plan});
-  return launched ? nullptr : launch_library(launch, job, {signature, plan}, problem, extension);
+  return launched ? nullptr : launch_library(launch, job, problem, extension);
 }
 
 template <typename Pointer>

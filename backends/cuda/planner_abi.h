@@ -9,7 +9,7 @@
 // "col-unaligned" when not, and "strided" when neither axis is dense.
 //
 // A plan is text too: a kernel's name and its options, as in
-// "hopper_128x256_coop swap=0 multicast=2 split=1 slices=1 stream=0 swizzle=8". The library plan is "library repack=0".
+// "hopper_128x256_coop swap=0 multicast=2 split=1 slices=1 stream=0 swizzle=8". The library plan is "library".
 // Returned strings stay valid until the thread's next call.
 #pragma once
 

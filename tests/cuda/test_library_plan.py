@@ -14,16 +14,6 @@ from ops._matmul.accuracy import assert_within, error_bound, reference
 from ops._matmul.operator import fused_matmul, with_preactivation
 
 
-def on_each_library_plan(call):
-    with planner.force_plan("library"):
-        call()
-    plans = [plan for plan, *_ in planner.candidate_plans(planner.last_plan()[0]) if plan.startswith("library")]
-    for plan in plans:
-        with planner.force_plan(plan):
-            yield call()
-        assert planner.last_plan()[1] == plan
-
-
 @pytest.mark.cuda
 def test_every_layout_and_epilogue():
     rng = random.Random(0)
@@ -31,8 +21,8 @@ def test_every_layout_and_epilogue():
     for case in [*CASES, *bare, *(random_case(rng, 600) for _ in range(100))]:
         if case.k:
             problem = case.build("cuda")
-            for out in on_each_library_plan(lambda problem=problem: fused_matmul(*problem)):
-                assert_accurate(out, problem)
+            with planner.force_plan("library"):
+                assert_accurate(fused_matmul(*problem), problem)
 
 
 @pytest.mark.cuda
@@ -41,9 +31,10 @@ def test_every_layout_and_epilogue():
 def test_the_preactivation_is_kept(dtype, n):
     problem = Case(70, n, 56, dtype).build("cuda")
     linear = problem._replace(activation="none")
-    for out, z in on_each_library_plan(lambda: with_preactivation(*problem)):
-        assert_accurate(out, problem)
-        assert_within(z, reference(linear), error_bound(linear, reference(linear)))
+    with planner.force_plan("library"):
+        out, z = with_preactivation(*problem)
+    assert_accurate(out, problem)
+    assert_within(z, reference(linear), error_bound(linear, reference(linear)))
 
 
 @pytest.mark.cuda

@@ -75,17 +75,10 @@ int default_swizzle(const Mapping& m, const Card& card) {
   return 2048 / (m.spec.rows * m.plan.multicast);
 }
 
-void add_library_plans(const Signature& s, const Card& card, std::vector<Candidate>& result) {
-  if (s.has_offsets() || s.quantized() || s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return;
-  // Only the library's tensor-core kernels care about alignment.
-  const bool may_repack =
-      (s.input != DType::kFloat32 || s.tf32) && !(is_aligned(s.a) && is_aligned(s.b) && is_aligned(s.out));
-  for (int repack = 0; repack <= may_repack; ++repack) {
-    const Plan plan = library_plan(repack);
-    const LibraryMapping mapping{s, plan};
-    const double scratch = mapping.scratch_bytes();
-    if (scratch <= scratch_limit(mapping)) result.push_back({plan, modelled_time(mapping, card), scratch});
-  }
+bool library_serves(const LibraryMapping& m) {
+  const Signature& s = m.signature;
+  return !s.has_offsets() && !s.quantized() && s.k > 0 && std::max({s.batch, s.m, s.n, s.k}) <= kMax32BitExtent &&
+         m.scratch_bytes() <= scratch_limit(m);
 }
 
 }  // namespace
@@ -123,7 +116,9 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
       }
     }
   }
-  add_library_plans(signature, card, result);
+  if (const LibraryMapping library{signature}; library_serves(library)) {
+    result.push_back({{kLibrary}, modelled_time(library, card), library.scratch_bytes()});
+  }
   std::stable_sort(result.begin(), result.end(),
                    [](const Candidate& x, const Candidate& y) { return x.microseconds < y.microseconds; });
   return result;

@@ -276,12 +276,12 @@ double modelled_time(const LibraryMapping& m, const Card& card) {
   const Signature& s = m.signature;
   const CardRates rates = rates_of(card);
   const bool on_tensor_cores = s.input != DType::kFloat32 || s.tf32;
-  const bool aligned = m.plan.repack || (is_aligned(s.a) && is_aligned(s.b) && is_aligned(s.out));
+  const bool aligned = (is_aligned(s.a) && is_aligned(s.b) && is_aligned(s.out));
   const double rate = !on_tensor_cores ? rates.float32 : (s.tf32 ? rates.tf32 : rates.half) * (aligned ? 1 : 0.2);
   const double math =
       2e-6 * m.products * s.batch * std::max<double>(s.m, 32) * std::max<double>(s.n, 32) * (s.k + 32) / rate;
   const double written = m.has_pass ? 4 * m.products * m.outputs : m.out_bytes, memory = rates.memory * 0.9e6;
-  const double repacked = m.repacked_bytes(false) + m.repacked_bytes(true);
+  const double repacked = m.repacked_bytes();
   return 4 * m.products +
          soft_max(math, (m.a_bytes + m.b_bytes + written) / memory, 2) * (runs_on(Architecture::kSm90a, card) ? 4 : 1) +
          m.has_pass * (2 + (written + m.out_bytes) / memory) + (repacked > 0) * (2 + 2 * repacked / memory);

@@ -21,9 +21,10 @@ struct Mapping {
   Layout b = plan.swap ? signature.a : transposed(signature.b);
   Layout out = plan.swap ? transposed(signature.out) : signature.out;
   double batch = signature.grouped() ? 1 : signature.batch;
-  double b_count = signature.batch * (signature.gated() ? 2 : 1);
+  double a_count = signature.grouped() ? 1 : plan.swap ? signature.count_of_b() : signature.count_of_a();
+  double b_count = (plan.swap ? signature.count_of_a() : signature.count_of_b()) * (signature.gated() ? 2 : 1);
 
-  double a_bytes = batch * rows * signature.k * signature.input_bytes();
+  double a_bytes = a_count * rows * signature.k * signature.input_bytes();
   double b_bytes = b_count * cols * signature.k * signature.input_bytes();
   double out_bytes = batch * rows * cols * signature.output_bytes();
 
@@ -58,10 +59,12 @@ struct Mapping {
     if (now == wanted) return 0;
     double outer = is_b ? cols : rows, inner = signature.k;
     if (wanted == Layout::kCol) std::swap(outer, inner);
-    return (is_b ? b_count : batch) * outer * repacked_pitch(inner * signature.input_bytes());
+    return (is_b ? b_count : a_count) * outer * repacked_pitch(inner * signature.input_bytes());
   }
   double presplit_bytes() const {
-    return spec.family == Family::kHopperSplit ? signature.batch * col_tiles * blocks * spec.cols * 260 : 0;
+    return spec.family == Family::kHopperSplit
+               ? b_count / (1 + signature.gated()) * col_tiles * blocks * spec.cols * 260
+               : 0;
   }
   double slice_bytes() const { return plan.slices > 1 ? plan.slices * batch * rows * std::ceil(cols / 4) * 16 : 0; }
   double stream_bytes(const Card& card) const {
@@ -75,38 +78,24 @@ struct Mapping {
 // The same for the library plan.
 struct LibraryMapping {
   const Signature& signature;
-  const Plan& plan;
 
   double products = signature.gated() ? 2 : 1;
   double outputs = 1.0 * signature.batch * signature.m * signature.n;
-  double a_bytes = 1.0 * signature.batch * signature.m * signature.k * signature.input_bytes();
-  double b_bytes = products * signature.batch * signature.n * signature.k * signature.input_bytes();
+  double a_bytes = 1.0 * signature.count_of_a() * signature.m * signature.k * signature.input_bytes();
+  double b_bytes = products * signature.count_of_b() * signature.n * signature.k * signature.input_bytes();
   double out_bytes = outputs * signature.output_bytes();
-  bool aligns_out = plan.repack && !is_aligned(signature.out);
-  bool has_pass = signature.epilogue.follows_library || aligns_out;
+  bool has_pass = signature.epilogue.follows_library;
 
-  Layout layout_as_read(Layout now) const {
-    if (now != Layout::kStrided && !plan.repack) return now;
-    return is_col_dense(now) ? Layout::kCol : Layout::kRow;
-  }
-
-  double repacked_bytes(bool is_b) const {
-    const Layout now = is_b ? transposed(signature.b) : signature.a;
-    if (now == layout_as_read(now)) return 0;
-    const int64_t inner_bytes = (!is_col_dense(now) ? signature.k
-                                 : is_b             ? signature.n
-                                                    : signature.m) *
-                                signature.input_bytes();
-    return (is_b ? b_bytes : a_bytes) / inner_bytes * repacked_pitch(inner_bytes);
+  double repacked_bytes() const {
+    const int64_t row_bytes = signature.k * signature.input_bytes();
+    const double strided = (signature.a == Layout::kStrided) * a_bytes + (signature.b == Layout::kStrided) * b_bytes;
+    return strided / row_bytes * repacked_pitch(row_bytes);
   }
 
   double scratch_bytes() const {
-    const bool in_place = !signature.gated() && !aligns_out && (!has_pass || signature.output == DType::kFloat32);
-    double lines = library_rows_at_once(signature.m, outputs, signature.gated(), signature.output),
-           length = signature.n;
-    if (is_col_dense(signature.out)) std::swap(lines, length);
-    const double pitch = plan.repack ? std::ceil(length / 4) * 4 : length;
-    return repacked_bytes(false) + repacked_bytes(true) + !in_place * products * signature.batch * lines * pitch * 4;
+    const bool in_place = !signature.gated() && (!has_pass || signature.output == DType::kFloat32);
+    const double rows = library_rows_at_once(signature.m, outputs, signature.gated(), signature.output);
+    return repacked_bytes() + (in_place ? 0 : products * signature.batch * rows * signature.n * 4);
   }
 };
 

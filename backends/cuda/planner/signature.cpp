@@ -48,7 +48,9 @@ Signature signature_of(const Job& job) {
           kind_of(job),
           EpilogueTraits::of(job.epilogue),
           job.a.in_words,
-          job.b.in_words};
+          job.b.in_words,
+          !job.offsets && job.a.count < job.batch,
+          !job.offsets && job.b.count < job.batch};
 }
 
 std::string to_text(const Signature& s) {
@@ -58,7 +60,7 @@ std::string to_text(const Signature& s) {
 }
 
 std::string to_text(const Plan& plan) {
-  if (plan.kernel == kLibrary) return format("library repack=%d", plan.repack);
+  if (plan.kernel == kLibrary) return "library";
   return format("%s swap=%d multicast=%d split=%d slices=%d stream=%d swizzle=%d", kKernels[plan.kernel].name,
                 plan.swap, plan.multicast, plan.split, plan.slices, plan.stream, plan.swizzle);
 }
@@ -84,9 +86,7 @@ std::optional<Signature> parse_signature(const std::string& text) {
 }
 
 std::optional<Plan> parse_plan(const std::string& text) {
-  for (const int repack : {0, 1}) {
-    if (text == to_text(library_plan(repack))) return library_plan(repack);
-  }
+  if (text == "library") return Plan{kLibrary};
   Plan plan{};
   if (std::sscanf(text.c_str(), "%*s swap=%9d multicast=%9d split=%9d slices=%9d stream=%9d swizzle=%9d", &plan.swap,
                   &plan.multicast, &plan.split, &plan.slices, &plan.stream, &plan.swizzle) != 6) {

@@ -33,11 +33,13 @@ struct Signature {
   Kind kind;
   // The rest is not part of the text.
   EpilogueTraits epilogue;
-  bool a_in_words = false, b_in_words = false;  // as Operand::in_words
+  bool a_in_words = false, b_in_words = false;    // as Operand::in_words
+  bool a_is_shared = false, b_is_shared = false;  // one matrix serves the whole batch
 
   // What the text implies, for dense operands.
   void assume_the_usual() {
     epilogue = {gated() ? Activation::kSilu : Activation::kPRelu, !gated() && kind != Kind::kGroupedOuter};
+    a_is_shared = b_is_shared = false;
     a_in_words = a != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(a) ? m : k) % 2 == 0);
     b_in_words = b != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(b) ? k : n) % 2 == 0);
   }
@@ -46,24 +48,21 @@ struct Signature {
   bool grouped() const { return kind == Kind::kGrouped || kind == Kind::kGroupedGated; }
   bool has_offsets() const { return grouped() || kind == Kind::kGroupedOuter; }
   bool quantized() const { return kind >= Kind::kInt4; }
+  int64_t count_of_a() const { return a_is_shared ? 1 : batch; }
+  int64_t count_of_b() const { return b_is_shared ? 1 : batch; }
   int input_bytes() const { return input == DType::kFloat32 ? 4 : 2; }
   int output_bytes() const { return output == DType::kFloat32 ? 4 : 2; }
 
   auto fields() const {
     return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, epilogue.activation, epilogue.has_vectors,
-                    epilogue.adds_c, epilogue.saves_preactivation, epilogue.follows_library, a_in_words, b_in_words);
+                    epilogue.adds_c, epilogue.saves_preactivation, epilogue.follows_library, a_in_words, b_in_words,
+                    a_is_shared, b_is_shared);
   }
   bool operator<(const Signature& other) const { return fields() < other.fields(); }
 };
 
 // Of a job that is not swapped.
 Signature signature_of(const Job& job);
-
-constexpr Plan library_plan(bool repack) {
-  Plan plan{kLibrary};
-  plan.repack = repack;
-  return plan;
-}
 
 // The text forms of planner_abi.h.
 std::string to_text(const Signature& signature);
