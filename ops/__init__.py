@@ -1,12 +1,10 @@
 """fusedops: fused matrix products and activations for PyTorch."""
 
 from . import nn, planner, tuning
+from ._core.registration import lower
 from ._elementwise.api import add, sigmoid, tanh
 from ._elementwise.prelu import prelu
-from ._matmul.api import matmul, matmul_prelu, matmul_sigmoid
-from ._matmul.gated import matmul_gated_silu
-from ._matmul.grouped.product import grouped_matmul
-from ._matmul.lowering import lower
+from ._matmul.api import grouped_matmul, matmul, matmul_gated_silu, matmul_prelu, matmul_sigmoid
 from ._model.fuse import fuse
 from ._model.report import fusion_report
 from ._quantized.weight import QuantizedWeight, quantize

@@ -16,6 +16,7 @@ from torch.nn.modules import module as torch_module
 
 Function = Callable[..., Any]
 Operator = torch._ops.OpOverload
+LeafNode = _C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)  # what stands for a plain tensor in the compiler
 
@@ -28,7 +29,8 @@ elementwise_strides = compute_elementwise_output_strides
 broadcasting_prelu = torch.ops.aten._prelu_kernel  # F.prelu runs the slopes along axis 1
 unsafe_view = torch.ops.aten._unsafe_view  # a view that autograd takes for a new tensor
 
-_PLAIN_TYPES = frozenset([Tensor, nn.Parameter, type(None), bool, int, float, str, torch.dtype])
+_PLAIN_OPERANDS = frozenset([Tensor, nn.Parameter, type(None)])
+_PLAIN_TYPES = _PLAIN_OPERANDS | {bool, int, float, str, torch.dtype}
 _OLD_VMAP: Any = _C._parse_dispatch_key("VmapMode")
 _fp32_precision = _C._get_fp32_precision_getter
 _unwrap_if_dead = _C._functorch.unwrap_if_dead
@@ -60,6 +62,21 @@ def is_plain_eager(*arguments: Any) -> bool:
         and not _C._is_tracing()
         and not is_func_transforming()
         and not _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
+    )
+
+
+def needs_no_dispatch(is_cuda: bool | None, x: Any, y: Any = None, bias: Any = None, alpha: Any = None) -> bool:
+    """Whether these are plain tensors, x on that side, for which there is no autograd, autocast or compiler to ask."""
+    return (
+        not is_dynamo_compiling()
+        and type(x) is Tensor
+        and x.is_cuda is is_cuda
+        and type(y) in _PLAIN_OPERANDS
+        and type(bias) in _PLAIN_OPERANDS
+        and type(alpha) in _PLAIN_OPERANDS
+        and not (_C.is_grad_enabled() and any_requires_grad(x, y, bias, alpha))
+        and not is_autocast_on()
+        and forward_ad._current_level < 0
     )
 
 
@@ -99,6 +116,10 @@ def single_level_apply(name: str, forward: Function, **rules: Function | None) -
 def without_dead_wrappers(arguments: tuple[Any, ...]) -> list[Any]:
     """Tensors that outlive their torch.func level, as those saved for `vjp` do, must be unwrapped for `apply`."""
     return [_unwrap_if_dead(x) if type(x) is Tensor else x for x in arguments]
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() >= 0
 
 
 def will_use_gradient(node: Any) -> bool:

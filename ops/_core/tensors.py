@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .compat import is_plain_eager
+
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """What sums of this dtype are kept in."""
@@ -28,6 +30,13 @@ def is_transposed(tensor: Tensor) -> bool:
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
     """Inserts axes of one element after the first, which vmap maps."""
     return tensor[(slice(None), *[None] * (rank - tensor.dim()))]
+
+
+def rounded_product(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
+    """(x * y).to(dtype), in one pass where `out=` is allowed."""
+    if x.requires_grad or not is_plain_eager(x, y):
+        return (x * y).to(dtype)
+    return torch.mul(x, y, out=torch.empty_like(x, dtype=dtype))
 
 
 def empty_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None, transposed: bool) -> Tensor:

@@ -2,48 +2,40 @@
 
 from collections.abc import Callable
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import compute_elementwise_output_strides
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
+from .._core.checks import FLOAT_DTYPES, TENSOR_TYPES, as_number, check_operand, check_tensor
+from .._core.compat import elementwise_strides, needs_no_dispatch
 from .._core.registration import define
+from .._core.sharding import elementwise_rule
+from .._core.tensors import widen, with_rank
 from .._matmul.accuracy import assert_within
-from .._matmul.reference import widen
-from .._matmul.spec import FLOAT_DTYPES, check_operand, check_tensor
-from .._native.backends import Kernel
+from .._native.backends import Kernel, explained
 
 _CODES = {"tanh": 0, "sigmoid": 1, "add": 2}  # as in backends/common/elementwise_abi.h
 
 
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent of each element, in the memory format of x."""
-    out = _shortcut(_TANH, x)
+    out = _bypass("tanh", _TANH, x)
     return _tanh(_tensor("tanh", x)) if out is None else out
 
 
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + exp(-x)) for each element, in the memory format of x."""
-    out = _shortcut(_SIGMOID, x)
+    out = _bypass("sigmoid", _SIGMOID, x)
     return _sigmoid(_tensor("sigmoid", x)) if out is None else out
 
 
 def add(x: Tensor, y: Tensor | float) -> Tensor:
     """x + y for floating-point tensors, broadcast and promoted as by torch.add. y may be a number."""
-    out = _shortcut(_ADD, x, y) if type(y) is Tensor or type(y) is Parameter else None
-    if out is not None:
-        return out
-    check_tensor("add", "x", x)
-    if isinstance(y, Tensor | torch.fx.Proxy):
-        return _add(x, y)
-    if not isinstance(y, (float, int, torch.SymFloat, torch.SymInt, Real)):
-        raise TypeError(f"add: y must be a tensor or a number, got {type(y).__name__}")
-    return _add_number(x, float(y))
+    if type(y) is not Tensor and not isinstance(y, TENSOR_TYPES):
+        return _add_number(_tensor("add", x), as_number("add", "y", y, "a tensor or a number"))
+    out = _bypass("add", _ADD, x, y)
+    return _add(_tensor("add", x), y) if out is None else out
 
 
 def _tensor(op: str, x: Tensor) -> Tensor:
@@ -51,20 +43,13 @@ def _tensor(op: str, x: Tensor) -> Tensor:
     return x
 
 
-def _shortcut(kernel: Kernel, x: Tensor, y: Tensor | None = None) -> Tensor | None:
-    """The result of a plain call that needs no gradient, straight from the binding; None for any other."""
-    if (
-        is_dynamo_compiling()
-        or type(x) is not Tensor
-        or x.is_cuda is not kernel.shortcut_is_cuda
-        or ((x.requires_grad or (y is not None and y.requires_grad)) and torch.is_grad_enabled())
-        or forward_ad._current_level >= 0
-    ):
+def _bypass(op: str, kernel: Kernel, x: Tensor, y: Any = None) -> Tensor | None:
+    if not needs_no_dispatch(kernel.shortcut_is_cuda, x, y):
         return None
     try:
         return kernel.shortcut(x) if y is None else kernel.shortcut(x, y)
-    except RuntimeError:
-        return None  # the ordinary call raises the proper error
+    except RuntimeError as error:
+        raise explained(error, op, x.device) from None
 
 
 def sigmoid_definition(x: Tensor) -> Tensor:
@@ -152,7 +137,7 @@ def _fake_add(x: Tensor, y: Tensor) -> Tensor:
         added = len(shape) - each.dim()
         return each.as_strided(shape, (0,) * added + each.expand(shape).stride()[added:])
 
-    strides = compute_elementwise_output_strides(broadcast(x), broadcast(y))
+    strides = elementwise_strides(broadcast(x), broadcast(y))
     return (y if x.is_cpu else x).new_empty_strided(shape, strides, dtype=torch.result_type(x, y))
 
 
@@ -165,8 +150,7 @@ def _vmap_add(_: Any, in_dims: tuple[int | None, int | None], x: Tensor, y: Tens
     # The batch axis hides that a sample has no axes, which matters to promotion.
     dtype = torch.result_type(x, y) if (x.dim() == 1) == (y.dim() == 1) else max(x, y, key=Tensor.dim).dtype
     rank = max(x.dim(), y.dim())
-    x, y = (each[(slice(None),) + (None,) * (rank - each.dim())] for each in (x, y))
-    return _add(x, y).to(dtype), 0
+    return _add(with_rank(x, rank), with_rank(y, rank)).to(dtype), 0
 
 
 def _define_activation(op: str) -> Callable[[Tensor], Tensor]:
@@ -185,6 +169,8 @@ def _define_activation(op: str) -> Callable[[Tensor], Tensor]:
         backward=chain_rule,
         jvp=chain_rule,
         vmap=lambda _, in_dims, x: (operator(x), in_dims[0]),
+        sharding=elementwise_rule,
+        standard=getattr(torch, op),
     )
     return operator
 
@@ -199,6 +185,8 @@ _add = define(
     backward=lambda _, grad: (grad, grad),  # autograd sums over the broadcast axes and casts
     jvp=lambda _, x_tangent, y_tangent: x_tangent + y_tangent,
     vmap=_vmap_add,
+    sharding=elementwise_rule,
+    standard=torch.add,
 )
 _add_number: Callable[[Tensor, float], Tensor] = define(
     "add.number(Tensor x, float y) -> Tensor",
@@ -208,4 +196,6 @@ _add_number: Callable[[Tensor, float], Tensor] = define(
     backward=lambda _, grad: (grad, None),
     jvp=lambda _, x_tangent, __: x_tangent.clone(),
     vmap=lambda _, in_dims, x, y: (_add_number(x, y), in_dims[0]),
+    sharding=elementwise_rule,
+    standard=torch.add,
 )

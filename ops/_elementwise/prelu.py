@@ -177,6 +177,7 @@ operator = define(
     backward=_backward,
     jvp=_jvp,
     vmap=_vmap,
+    standard=definition,
 )
 _gradients = define(
     "prelu_backward(Tensor grad, Tensor x, Tensor? alpha, Tensor? bias, int axis, float slope, bool wants_x, "

@@ -5,30 +5,33 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from . import reference as _definition
+from .reference import evaluate, preactivation
 from .spec import Problem
 
-_SMOOTH = ("gelu", "silu", "tanh", "sigmoid")
+_SMOOTH = ("gelu", "gelu_tanh", "silu", "tanh", "sigmoid")
 
 
 def in_float64(problem: Problem, device: torch.device | str | None = None) -> Problem:
     """The same problem in float64: on `device`, or by default where it is, unless that device has no float64."""
     device = device or (problem.a.device if problem.a.is_cuda else "cpu")
-    tensors = [None if tensor is None else tensor.detach().to(device).double() for tensor in problem[:5]]
-    return Problem._make([*tensors, *problem[5:]])._replace(out_dtype=None, transposed_out=False)
+    moved = problem.map(lambda x: x.detach().to(device))._replace(out_dtype=None, transposed_out=False)
+    return moved.map(lambda x: x.double() if x.is_floating_point() else x)
 
 
 def reference(problem: Problem) -> Tensor:
-    return _definition.fused_matmul(in_float64(problem), False)[0]
+    return evaluate(in_float64(problem))[0]
 
 
 def error_bound(problem: Problem, expected: Tensor, *, tf32: bool = False) -> Tensor:
     """How far each element may be from `expected` before it is rounded to the output's dtype."""
+    if problem.b_up is not None:
+        parts = (problem._replace(b_up=None), problem.up_part())
+        gate, up = map(reference, parts)
+        gate_bound, up_bound = error_bound(parts[0], gate, tf32=tf32), error_bound(parts[1], up, tf32=tf32)
+        return (gate_bound * (up.abs() + up_bound) + gate.abs() * up_bound + expected.abs() * 2**-23).nan_to_num(0, 0)
     exact = in_float64(problem)
-    magnitudes = [None if tensor is None else tensor.abs() for tensor in exact[:5]]
-    mass = _definition.preactivation(
-        Problem._make([*magnitudes, *exact[5:]])._replace(scale=abs(exact.scale), beta=abs(exact.beta))
-    )
+    magnitudes = exact.map(lambda x: x.abs() if x.is_floating_point() else x)
+    mass = preactivation(magnitudes._replace(scale=abs(exact.scale), beta=abs(exact.beta)))
     slopes = mass.new_tensor(exact.slope) if exact.alpha is None else exact.alpha
     mass *= slopes.abs().nan_to_num(1, 1).clamp(min=1)
     bound = mass * (2**-9 if tf32 else 2**-18 if problem.a.dtype == torch.float32 else 2**-14)
@@ -67,19 +70,20 @@ def assert_accurate(out: Tensor, problem: Problem, *, tf32: bool = False) -> Non
 def assert_gradients_accurate(run: Callable[..., Tensor], problem: Problem) -> None:
     """Holds each gradient of `run(*problem)` to a few roundings of its dtype, as a relative RMS error."""
     exact = in_float64(problem)
-    z = _definition.preactivation(exact)
+    z = preactivation(exact)
     # Where z is within its error of 0, either side of a kink is right: send no gradient there.
     is_clear = z.abs() > error_bound(problem._replace(activation="none"), z) + torch.finfo(torch.float16).tiny
     generator = torch.Generator().manual_seed(0)
     grad = (torch.rand(z.shape, generator=generator) + 0.5).bfloat16().to(z) * is_clear
 
-    def gradients(function: Callable[..., Tensor], arguments: Problem) -> Sequence[Tensor]:
-        leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in arguments[:5]]
-        out = function(*leaves, *arguments[5:])
-        return torch.autograd.grad(out, [leaf for leaf in leaves if leaf is not None], grad.to(out))
+    names = [name for name, x in problem._asdict().items() if isinstance(x, Tensor) and x.is_floating_point()]
 
-    names = [name for name, tensor in zip(Problem._fields, problem[:5], strict=False) if tensor is not None]
-    expected = gradients(lambda *arguments: _definition.fused_matmul(Problem(*arguments), False)[0], exact)
+    def gradients(function: Callable[..., Tensor], arguments: Problem) -> Sequence[Tensor]:
+        leaves = {name: getattr(arguments, name).detach().requires_grad_() for name in names}
+        out = function(*arguments._replace(**leaves))
+        return torch.autograd.grad(out, list(leaves.values()), grad.to(out))
+
+    expected = gradients(lambda *arguments: evaluate(Problem(*arguments))[0], exact)
     limit = max(4 * torch.finfo(problem.a.dtype).eps, 1e-5)
     for name, found, wanted in zip(names, gradients(run, problem), expected, strict=True):
         if not (error := relative_rms_error(found, wanted)) <= limit:

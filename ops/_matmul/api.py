@@ -1,66 +1,48 @@
-"""The public dense products. Each is a named op that calls fusedops::fused_matmul."""
+"""The public products. Each has a named op, which states its arguments as a Problem for fusedops::fused_matmul."""
 
-from numbers import Real
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.registration import define_composite, is_plain_eager
-from .._quantized.product import product as quantized_product
-from .._quantized.weight import QuantizedWeight
-from .operator import fused_matmul
-from .shortcut import shortcut
-from .spec import TENSOR_TYPES, check_tensor
+from .._core.checks import ACTIVATIONS, TENSOR_TYPES, as_number, check_tensor
+from .._core.compat import is_plain_eager
+from .._core.registration import define_composite
+from .native import bypass
+from .operator import fused_matmul, product
+from .spec import PackedWeight, Problem, check_types
 
-_NAMED_ACTIVATIONS = ("relu", "gelu", "silu", "tanh", "sigmoid")
+Weight = Tensor | PackedWeight
+
+_NAMED_ACTIVATIONS = tuple(name for name in ACTIVATIONS if name not in ("none", "prelu"))
 
 
 def matmul_prelu(
-    a: Tensor,
-    b: Tensor | QuantizedWeight,
-    bias: Tensor | None,
-    alpha: Tensor | float,
-    *,
-    out_dtype: torch.dtype | None = None,
+    a: Tensor, b: Weight, bias: Tensor | None, alpha: Tensor | float, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """z = a @ b + bias, then z where z > 0 and alpha * z elsewhere.
 
     a is [..., K]; b is [K, N], or batched as in torch.matmul; bias is None or [N]. alpha is a number, or a tensor of
     1 or N slopes along the last axis. Half inputs may ask for out_dtype=torch.float32.
     """
-    if type(alpha) is float:
-        out = shortcut("matmul_prelu", a, b, bias, None, "prelu", out_dtype, alpha)
+    if type(alpha) is not float and isinstance(alpha, TENSOR_TYPES):
+        out = bypass("matmul_prelu", a, b, bias, alpha, "prelu", out_dtype)
     else:
-        out = None if alpha is None else shortcut("matmul_prelu", a, b, bias, alpha, "prelu", out_dtype)
-    if out is not None:
-        return out
-    _check_types("matmul_prelu", a, b, bias, out_dtype)
-    if not isinstance(alpha, TENSOR_TYPES):
-        alpha = _number("matmul_prelu", "alpha", alpha, "a number or a tensor")
-    if isinstance(b, QuantizedWeight):
-        slopes, slope = (None, alpha) if isinstance(alpha, float) else (alpha, 0.0)
-        return quantized_product("matmul_prelu", a, b, (bias, slopes, None), "prelu", slope, 1.0, 1.0, out_dtype)
-    run = _matmul_prelu if is_plain_eager(a, b, bias, alpha) else torch.ops.fusedops.matmul_prelu
-    return run(a, b, bias, alpha, out_dtype=out_dtype)
+        alpha = alpha if type(alpha) is float else as_number("matmul_prelu", "alpha", alpha, "a number or a tensor")
+        out = bypass("matmul_prelu", a, b, bias, None, "prelu", out_dtype, alpha)
+    return _matmul_prelu(a, b, bias, alpha, out_dtype=out_dtype) if out is None else out
 
 
-def matmul_sigmoid(
-    a: Tensor, b: Tensor | QuantizedWeight, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
-) -> Tensor:
+def matmul_sigmoid(a: Tensor, b: Weight, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """sigmoid(a @ b + bias), with the operands of `matmul_prelu`."""
-    if (out := shortcut("matmul_sigmoid", a, b, bias, None, "sigmoid", out_dtype)) is not None:
-        return out
-    _check_types("matmul_sigmoid", a, b, bias, out_dtype)
-    if isinstance(b, QuantizedWeight):
-        return quantized_product("matmul_sigmoid", a, b, (bias, None, None), "sigmoid", 0.0, 1.0, 1.0, out_dtype)
-    run = _matmul_sigmoid if is_plain_eager(a, b, bias) else torch.ops.fusedops.matmul_sigmoid
-    return run(a, b, bias, out_dtype=out_dtype)
+    out = bypass("matmul_sigmoid", a, b, bias, None, "sigmoid", out_dtype)
+    return _matmul_sigmoid(a, b, bias, out_dtype=out_dtype) if out is None else out
 
 
 def matmul(
     a: Tensor,
-    b: Tensor | QuantizedWeight,
+    b: Weight,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -71,73 +53,112 @@ def matmul(
 ) -> Tensor:
     """activation(scale * (a @ b) + bias + beta * c), with the operands of `matmul_prelu`.
 
-    activation is "relu", "gelu", "silu", "tanh", "sigmoid" or None. c broadcasts to the result's shape.
+    activation is "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid" or None. c broadcasts to the result's shape;
+    beta=0 ignores its values.
     """
-    _check_activation(activation)
+    name = "none" if activation is None else _activation("matmul", activation)
     is_usual = c is None and type(scale) is type(beta) is float and scale == 1.0
-    if is_usual and (out := shortcut("matmul", a, b, bias, None, activation or "none", out_dtype)) is not None:
+    if is_usual and (out := bypass("matmul", a, b, bias, None, name, out_dtype)) is not None:
         return out
-    _check_types("matmul", a, b, bias, out_dtype)
-    check_tensor("matmul", "c", c, optional=True)
-    scale, beta = _number("matmul", "scale", scale), _number("matmul", "beta", beta)
-    if isinstance(b, QuantizedWeight):
-        return quantized_product("matmul", a, b, (bias, None, c), activation or "none", 0.0, scale, beta, out_dtype)
-    run = _matmul if is_plain_eager(a, b, bias, c) else torch.ops.fusedops.matmul
-    return run(a, b, bias, c, activation=activation, scale=scale, beta=beta, out_dtype=out_dtype)
+    scale, beta = as_number("matmul", "scale", scale), as_number("matmul", "beta", beta)
+    return _matmul(a, b, bias, c, activation=activation, scale=scale, beta=beta, out_dtype=out_dtype)
 
 
-def _check_types(op: str, a: object, b: object, bias: object, out_dtype: object) -> None:
-    check_tensor(op, "a", a)
-    if not isinstance(b, QuantizedWeight):
-        check_tensor(op, "b", b)
-    check_tensor(op, "bias", bias, optional=True)
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"{op}: out_dtype must be a torch.dtype or None, got {out_dtype!r}")
+def matmul_gated_silu(a: Tensor, b_gate: Weight, b_up: Weight, *, out_dtype: torch.dtype | None = None) -> Tensor:
+    """silu(a @ b_gate) * (a @ b_up), with the operands of `matmul_prelu`.
+
+    The weights are read where they lie: two tensors, or two halves of one. Both may be quantised instead.
+    """
+    if isinstance(b_gate, PackedWeight) != isinstance(b_up, PackedWeight):
+        raise TypeError("matmul_gated_silu: b_gate and b_up must both be quantised or both be tensors")
+    if not isinstance(b_up, PackedWeight):
+        check_tensor("matmul_gated_silu", "b_up", b_up)
+    return _matmul_gated_silu(a, b_gate, b_up, out_dtype)
 
 
-def _check_activation(activation: object) -> None:
-    if activation is not None and activation not in _NAMED_ACTIVATIONS:
-        raise ValueError(f"matmul: activation must be None or one of {_NAMED_ACTIVATIONS}, got {activation!r}")
-
-
-def _number(op: str, name: str, value: Any, expected: str = "a number") -> float:
-    if not isinstance(value, (float, int, torch.SymFloat, torch.SymInt, Real)):
-        raise TypeError(f"{op}: {name} must be {expected}, got {type(value).__name__}")
-    return float(value)
-
-
-def _matmul_prelu(a: Tensor, b: Tensor, bias: Any, alpha: Any, *, out_dtype: Any = None) -> Tensor:
-    alpha, slope = (alpha, 0.0) if isinstance(alpha, Tensor) else (None, alpha)
-    return fused_matmul(a, b, bias, alpha, None, "prelu", slope, 1.0, 1.0, out_dtype, False, "matmul", "matmul_prelu")
-
-
-def _matmul_sigmoid(a: Tensor, b: Tensor, bias: Any = None, *, out_dtype: Any = None) -> Tensor:
-    return fused_matmul(a, b, bias, None, None, "sigmoid", 0.0, 1.0, 1.0, out_dtype, False, "matmul", "matmul_sigmoid")
-
-
-def _matmul(
+def grouped_matmul(
     a: Tensor,
-    b: Tensor,
-    bias: Any = None,
-    c: Any = None,
+    b: Weight,
+    offsets: Tensor,
+    bias: Tensor | None = None,
     *,
-    activation: Any = None,
-    scale: float = 1.0,
-    beta: float = 1.0,
-    out_dtype: Any = None,
+    activation: str | None = None,
+    b_up: Weight | None = None,
+    row_index: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    _check_activation(activation)
-    return fused_matmul(
-        a, b, bias, None, c, activation or "none", 0.0, scale, beta, out_dtype, False, "matmul", "matmul"
-    )
+    """activation(a[rows] @ b[g] + bias[g]) for each group g, whose rows run from offsets[g - 1] to offsets[g].
+
+    a is [T, K], b is [G, K, N], bias is [N] or [G, N], and offsets is int32 [G] on their device. With b_up, the result
+    is multiplied by a[rows] @ b_up[g]. With row_index, a[row_index] takes the place of a.
+    """
+    check_tensor("grouped_matmul", "offsets", offsets)
+    return _grouped_matmul(a, b, offsets, bias, b_up, row_index, _activation("grouped_matmul", activation), out_dtype)
 
 
-_OUT = "ScalarType? out_dtype=None) -> Tensor"
-define_composite(f"matmul_prelu(Tensor a, Tensor b, Tensor? bias, Tensor alpha, *, {_OUT}", _matmul_prelu)
-define_composite(f"matmul_prelu.number(Tensor a, Tensor b, Tensor? bias, float alpha, *, {_OUT}", _matmul_prelu)
-define_composite(f"matmul_sigmoid(Tensor a, Tensor b, Tensor? bias=None, *, {_OUT}", _matmul_sigmoid)
-define_composite(
-    "matmul(Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, str? activation=None, float scale=1.0, "
-    f"float beta=1.0, {_OUT}",
-    _matmul,
+def _activation(op: str, name: Any) -> str:
+    if name is not None and name not in _NAMED_ACTIVATIONS:
+        raise ValueError(f"{op}: activation must be None or one of {_NAMED_ACTIVATIONS}, got {name!r}")
+    return name or "none"
+
+
+def _named_op(*schemas: str) -> Callable[[Callable[..., Problem]], Callable[..., Tensor]]:
+    """Registers the op whose arguments a function states as a Problem. Tracers and compilers record it by its name."""
+
+    def register(state: Callable[..., Problem]) -> Callable[..., Tensor]:
+        for schema in schemas:
+            named = define_composite(f"{schema} -> Tensor", lambda *args, **options: product(state(*args, **options)))
+
+        def call(*args: Any, **options: Any) -> Tensor:
+            problem = state(*args, **options)
+            if is_plain_eager(*args):
+                return fused_matmul.eager(problem)
+            for weight in (problem.b, problem.b_up):
+                if isinstance(weight, PackedWeight):
+                    return weight.multiply(problem)
+            check_types(problem)
+            return named(*args, **options)
+
+        return call
+
+    return register
+
+
+@_named_op(
+    "matmul_prelu(Tensor a, Tensor b, Tensor? bias, Tensor alpha, *, ScalarType? out_dtype=None)",
+    "matmul_prelu.number(Tensor a, Tensor b, Tensor? bias, float alpha, *, ScalarType? out_dtype=None)",
 )
+def _matmul_prelu(a: Tensor, b: Tensor, bias: Any, alpha: Any, *, out_dtype: Any = None) -> Problem:
+    alpha, slope = (alpha, 0.0) if isinstance(alpha, TENSOR_TYPES) else (None, alpha)
+    return Problem(a, b, bias, alpha, activation="prelu", slope=slope, out_dtype=out_dtype, caller="matmul_prelu")
+
+
+@_named_op("matmul_sigmoid(Tensor a, Tensor b, Tensor? bias=None, *, ScalarType? out_dtype=None)")
+def _matmul_sigmoid(a: Tensor, b: Tensor, bias: Any = None, *, out_dtype: Any = None) -> Problem:
+    return Problem(a, b, bias, activation="sigmoid", out_dtype=out_dtype, caller="matmul_sigmoid")
+
+
+@_named_op(
+    "matmul(Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, str? activation=None, float scale=1.0, "
+    "float beta=1.0, ScalarType? out_dtype=None)"
+)
+def _matmul(
+    a: Tensor, b: Tensor, bias: Any = None, c: Any = None, *, activation: Any = None, **options: Any
+) -> Problem:
+    return Problem(a, b, bias, c=c, activation=_activation("matmul", activation), **options)
+
+
+@_named_op("matmul_gated_silu(Tensor a, Tensor b_gate, Tensor b_up, ScalarType? out_dtype)")
+def _matmul_gated_silu(a: Tensor, b_gate: Tensor, b_up: Tensor, out_dtype: Any) -> Problem:
+    return Problem(a, b_gate, activation="silu", out_dtype=out_dtype, caller="matmul_gated_silu", b_up=b_up)
+
+
+@_named_op(
+    "grouped_matmul(Tensor a, Tensor b, Tensor offsets, Tensor? bias, Tensor? b_up, Tensor? row_index, "
+    "str activation, ScalarType? out_dtype)"
+)
+def _grouped_matmul(
+    a: Tensor, b: Tensor, offsets: Tensor, bias: Any, b_up: Any, row_index: Any, activation: str, out_dtype: Any
+) -> Problem:
+    grouping = {"b_up": b_up, "offsets": offsets, "row_index": row_index}
+    return Problem(a, b, bias, activation=activation, out_dtype=out_dtype, caller="grouped_matmul", **grouping)

@@ -1,129 +1,221 @@
-"""Derivatives of the fused product: one pass through the epilogue, then two products on our own kernels."""
+"""The derivatives of every product: one pass back through the epilogue, then products on our own kernels."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .._core import tf32 as _tf32
-from .._core.registration import is_plain_eager, needs_autograd
+from .._core import compat
+from .._core.checks import ACTIVATIONS
+from .._core.compat import Function
+from .._core.registration import needs_autograd, wanted_gradients
+from .._core.tensors import is_transposed, wide_dtype
 from .._native.backends import Kernel
-from . import operator as _fused_matmul
-from . import reference as _definition
-from .epilogue_backward import DTYPE_CODES, epilogue_gradients, is_transposed
+from . import groups, reference
+from .epilogue_backward import DTYPE_CODES, epilogue_gradients, gate_gradients
 from .epilogue_backward import KERNEL as EPILOGUE_KERNEL
-from .reference import stacked_rows
-from .spec import ACTIVATIONS
+from .native import DENSE
+from .spec import Problem
 
-_WHOLE_PASS = Kernel("matmul_backward", backends=EPILOGUE_KERNEL.backends, trial=EPILOGUE_KERNEL.trial)
-_NO_OPTION_GRADIENTS = (None,) * 8
+NO_GRADIENTS: Any = Problem._make([None] * len(Problem._fields))
+_OPTIONS = slice(Problem._fields.index("activation"), Problem._fields.index("b_up"))
+_WHOLE_PASS = Kernel("matmul_backward", backends=EPILOGUE_KERNEL.backends, trial=EPILOGUE_KERNEL.trial, optional=True)
 
 
-def setup_context(ctx: Any, arguments: tuple[Any, ...], result: Any) -> None:
-    a, b, bias, alpha, c, activation = arguments[:6]
-    saved = result[1] if isinstance(result, tuple) else None if activation == "none" else result
-    wants = ctx.needs_input_grad
-    ctx.save_for_backward(a if wants[1] else None, b if wants[0] else None, alpha, saved)
-    if forward_ad._current_level >= 0:
-        ctx.save_for_forward(a, b, alpha, saved)
+class Forward(NamedTuple):
+    """What the derivatives know of a call."""
+
+    problem: Any  # with None for the tensors that they do not need
+    kept: list[Tensor]  # z, the result or nothing, by the activation; then a gated product's a @ b_up
+    dtype: torch.dtype
+    a_shape: torch.Size
+    a_is_transposed: bool
+    b_shape: torch.Size
+    b_is_transposed: bool
+    bias_dtype: torch.dtype | None
+    c_dtype: torch.dtype | None
+
+    @staticmethod
+    def describe(problem: Problem) -> tuple[Any, ...]:
+        """The fields from `dtype` on, which outlive the tensors."""
+        a, b, bias, c = problem.a, problem.b, problem.bias, problem.c
+        bias_dtype, c_dtype = None if bias is None else bias.dtype, None if c is None else c.dtype
+        return a.dtype, a.shape, is_transposed(a), b.shape, is_transposed(b), bias_dtype, c_dtype
+
+    @classmethod
+    def of(cls, ctx: Any) -> "Forward":
+        a, b, b_up, alpha, offsets, row_index, *kept = ctx.saved_tensors
+        options, description = ctx.call
+        return cls(Problem._make((a, b, None, alpha, None, *options, b_up, offsets, row_index)), kept, *description)
+
+
+def setup_context(ctx: Any, problem: Problem, result: Any) -> None:
+    kept = result[1:] if type(result) is tuple else () if problem.activation == "none" else (result,)
+    a, b, b_up, others = problem.a, problem.b, problem.b_up, (problem.alpha, problem.offsets, problem.row_index, *kept)
+    if compat.is_forward_ad_on():
+        ctx.save_for_forward(a, b, b_up, *others)
+    # Each operand serves only the other's gradient.
+    needs_a, needs_b = b.requires_grad or (b_up is not None and b_up.requires_grad), a.requires_grad
+    ctx.save_for_backward(a if needs_a else None, b if needs_b else None, b_up if needs_b else None, *others)
     ctx.set_materialize_grads(False)
-    ctx.options = arguments[5:]
-    ctx.operands = (a.dtype, a.shape, is_transposed(a), b.shape, is_transposed(b))
-    ctx.terms = (bias.dtype if wants[2] else None, (c.dtype, c.shape) if wants[4] else None)
+    ctx.call = problem[_OPTIONS], Forward.describe(problem)
 
 
-def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tuple[Tensor | None, ...]:
-    wants = ctx.needs_input_grad
-    if grad is None and grad_z is None:
-        return (None,) * len(wants)
-    a, b, alpha, saved = ctx.saved_tensors
-    activation, slope, scale, beta, out_dtype, transposed_out, tf32_switch, caller = ctx.options
-    dtype, a_shape, a_transposed, b_shape, b_transposed = ctx.operands
-    bias_dtype, c_description = ctx.terms
+class Derivatives:
+    """The rules for autograd. They call the registered ops, so that they can be differentiated and traced in turn.
 
-    # The usual layer takes one native call, which spares the host most of the work below.
-    if (
-        grad is not None
-        and grad.is_cuda is _fused_matmul.KERNEL.shortcut_is_cuda
-        and len(b_shape) == 2
-        and (wants[0] or wants[1])
-        and not (grad_z is not None or c_description or transposed_out)
-        and is_plain_eager(grad, a, b, alpha, saved)
-        and not needs_autograd(grad, a, b, alpha, saved)
-    ):
-        allow_tf32 = dtype is torch.float32 and _tf32.allowed(tf32_switch)
-        options = (slope, scale, DTYPE_CODES[bias_dtype], wants[3], a_transposed, b_transposed, allow_tf32)
-        found = _WHOLE_PASS.run(caller, grad, grad, a, b, alpha, saved, ACTIVATIONS[activation], *options)
-        if found and (found[0] is not None or found[1] is not None):
-            return *found, None, *_NO_OPTION_GRADIENTS
+    `wanted` is a Problem that has, for each tensor, whether its gradient is wanted. Autograd itself sums a term's
+    gradient over the axes that the term lacks, and casts it.
+    """
 
-    dz_dtype = (out_dtype or dtype) if c_description else dtype if wants[0] or wants[1] else None
-    dz, dbias, dalpha = epilogue_gradients(
-        grad, grad_z, saved, alpha, activation, slope, transposed_out, dz_dtype, bias_dtype, wants[3]
-    )
-    da = db = dc = None
-    if c_description:
-        dc, dz = dz.to(c_description[0]).sum_to_size(c_description[1]), dz.to(dtype)
-        dc = dc if beta == 1 else dc * beta
-    if len(a_shape) == 1 and dz is not None:
-        a, dz = None if a is None else a.unsqueeze(0), dz.unsqueeze(-2)
-    if wants[0]:
-        da = _summed_product(dz, b.mT, a_shape, a_transposed, scale, tf32_switch, caller)
-    if wants[1]:
-        db = _summed_product(a.mT, dz, b_shape, b_transposed, scale, tf32_switch, caller)
-    return da, db, dbias, dalpha, dc, *_NO_OPTION_GRADIENTS
+    def __init__(self, product: Function, outer: Function) -> None:
+        self._product, self._outer = product, outer
+
+    def backward(self, ctx: Any, grad: Any, grad_z: Any = None, grad_up: Any = None) -> Problem:
+        """grad_z and grad_up, and no grad, come only in second derivatives."""
+        if grad is None and grad_z is None and grad_up is None:
+            return NO_GRADIENTS
+        forward, wanted = Forward.of(ctx), Problem._make(wanted_gradients(ctx, weight=1))
+        found = grad_z is None and _in_one_call(forward, wanted, grad)
+        return found or self.gradients(forward, wanted, grad, grad_z, grad_up)
+
+    def gradients(self, forward: Forward, wanted: Any, grad: Any, grad_z: Any = None, grad_up: Any = None) -> Problem:
+        problem, kept, dtype = forward.problem, forward.kept, forward.dtype
+        is_grouped = problem.offsets is not None
+        dup = dbias = dalpha = dc = None
+        if len(kept) == 2:
+            dz, dup = (x.to(dtype) for x in gate_gradients(grad, grad_z, grad_up, kept[0], kept[1], problem.activation))
+        else:
+            needs_dz = wanted.a or wanted.b or is_grouped
+            dz_dtype = (problem.out_dtype or dtype) if wanted.c else dtype if needs_dz else None
+            bias_dtype = forward.bias_dtype if wanted.bias and not is_grouped else None
+            epilogue = (problem.alpha, problem.activation, problem.slope, problem.transposed_out)
+            wishes = (dz_dtype, bias_dtype, bool(wanted.alpha))
+            dz, dbias, dalpha = epilogue_gradients(grad, grad_z, kept[0] if kept else None, *epilogue, *wishes)
+        if wanted.c:
+            dc, dz = dz.to(forward.c_dtype), dz.to(dtype)
+            dc = dc if problem.beta == 1 else dc * problem.beta if problem.beta else torch.zeros_like(dc)
+        through_product = self._through_groups if is_grouped else self._through_dense
+        found = {"bias": dbias, "alpha": dalpha, "c": dc} | through_product(forward, wanted, dz, dup)
+        return NO_GRADIENTS._replace(**found)
+
+    def _through_dense(self, forward: Forward, wanted: Any, dz: Any, dup: Any) -> dict[str, Tensor]:
+        problem, a, found = forward.problem, forward.problem.a, {}
+        if len(forward.a_shape) == 1:  # a vector is one row
+            a, dz, dup = (None if x is None else x.unsqueeze(-2) for x in (a, dz, dup))
+
+        def summed(left: Tensor, right: Tensor, shape: torch.Size, transposed: bool, c: Any = None) -> Tensor:
+            options = {"scale": problem.scale, "tf32_switch": problem.tf32_switch, "caller": problem.caller}
+            return self._sum_to_shape(Problem(left, right, c=c, transposed_out=transposed, **options), shape)
+
+        if wanted.a:
+            found["a"] = summed(dz, problem.b.mT, forward.a_shape, forward.a_is_transposed)
+            if dup is not None:
+                found["a"] = summed(dup, problem.b_up.mT, forward.a_shape, forward.a_is_transposed, found["a"])
+        if wanted.b:
+            found["b"] = summed(a.mT, dz, forward.b_shape, forward.b_is_transposed)
+        if wanted.b_up:
+            found["b_up"] = summed(a.mT, dup, forward.b_shape, forward.b_is_transposed)
+        return found
+
+    def _sum_to_shape(self, problem: Problem, shape: torch.Size) -> Tensor:
+        """a @ b + c, summed over the batch axes that `shape` lacks, in no more memory than the operands take."""
+        a, b, rank = problem.a, problem.b, max(problem.a.dim(), problem.b.dim())
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if rank > 2 else ()
+        lacking = [axis for axis in range(-rank, -2) if -axis > len(shape) or shape[axis] == 1]
+        summed = [axis for axis in lacking if batch[axis + 2] != 1]
+        if summed and not _joins_cheaply(a.mT, b):
+            parts = self._multiply(problem._replace(c=None).linear_part())
+            total = parts.mT.sum(summed, keepdim=True).mT if problem.transposed_out else parts.sum(summed, keepdim=True)
+            return (total if problem.c is None else total + problem.c).to(a.dtype).reshape(shape)
+        if summed:
+            problem = problem._replace(a=_joined(a.mT, summed, len(shape)).mT, b=_joined(b, summed, len(shape)))
+        out = self._multiply(problem)
+        return out if out.dim() == len(shape) else out.reshape(shape)
+
+    def _through_groups(self, forward: Forward, wanted: Any, dz: Tensor, dup: Any) -> dict[str, Tensor]:
+        problem = forward.problem
+        offsets, row_index, wide, found = problem.offsets, problem.row_index, wide_dtype(dz.dtype), {}
+        if wanted.a:
+            out_dtype = None if dup is None and row_index is None else wide
+            part = Problem(dz, problem.b.mT, out_dtype=out_dtype, caller=problem.caller, offsets=offsets)
+            da = self._multiply(part)
+            da = da if dup is None else da + self._multiply(part._replace(a=dup, b=problem.b_up.mT))
+            da = da if row_index is None else groups.scatter_add(da, row_index, forward.a_shape[0])
+            found["a"] = da.to(dz.dtype)
+        rows = groups.gather(problem.a, row_index) if wanted.b or wanted.b_up else None
+        for name, grad in (("b", dz), ("b_up", dup)):
+            if getattr(wanted, name) and forward.b_is_transposed:
+                found[name] = self._outer(grad, rows, offsets, None).mT
+            elif getattr(wanted, name):
+                found[name] = self._outer(rows, grad, offsets, None)
+        if wanted.bias:
+            found["bias"] = self._outer(dz.new_ones(dz.shape[0], 1), dz, offsets, wide).squeeze(1)
+        return found
+
+    def outer_backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, offsets = ctx.saved_tensors
+        problem = Problem(left, grad.to(left.dtype), offsets=offsets)
+        return self._multiply(problem._replace(a=right, b=problem.b.mT)), self._multiply(problem), None, None
+
+    def jvp(self, ctx: Any, *tangents: Any) -> Any:
+        change, (problem, kept) = Problem(*tangents), Forward.of(ctx)[:2]
+        dz = self._tangent(problem.linear_part(), change)
+        if problem.b_up is not None:
+            dup = self._tangent(problem.up_part(), Problem(change.a, change.b_up))  # type: ignore[arg-type]
+            results = [torch.add(*reference.through_gate(dz, dup, kept[0], kept[1], problem.activation)), dz, dup]
+        else:
+            slopes = problem.slope if problem.alpha is None else problem.alpha
+            results = [reference.through_activation(dz, kept[0] if kept else None, problem.activation, slopes), dz]
+            if change.alpha is not None and problem.activation == "prelu":
+                results[0] = results[0] + reference.through_slopes(change.alpha, kept[0])
+        results = [x.to(problem.out_dtype or problem.a.dtype) for x in results]
+        return tuple(results) if problem.needs_preactivation() else results[0]
+
+    def _tangent(self, linear: Problem, change: Problem) -> Tensor:
+        # A product with K = 0 gives the terms the result's shape, and its groups.
+        a, b = linear.a.narrow(-1, 0, 0), linear.b.narrow(-2, 0, 0)
+        total = self._multiply(linear._replace(a=a, b=b, bias=change.bias, c=change.c))
+        if change.a is not None:
+            total = total + self._multiply(linear._replace(a=change.a))
+        return total if change.b is None else total + self._multiply(linear._replace(b=change.b))
+
+    def _multiply(self, problem: Problem) -> Tensor:
+        if not compat.is_autocast_on():
+            return self._product(problem)
+        with compat.autocast_off():  # a derivative has the precision that the forward pass had
+            return self._product(problem)
 
 
-def _product(
-    left: Tensor, right: Tensor, dtype: torch.dtype | None, transposed: bool, scale: float, tf32_switch: str, op: str
-) -> Tensor:
-    arguments = (left, right, None, None, None, "none", 0.0, scale, 1.0, dtype, transposed, tf32_switch, op)
-    if not torch._C._is_any_autocast_enabled():
-        return _fused_matmul.fused_matmul(*arguments)
-    with torch._C._DisableAutocast():  # a gradient has the precision that the forward pass had
-        return _fused_matmul.fused_matmul(*arguments)
+def _in_one_call(forward: Forward, wanted: Any, grad: Any) -> Any:
+    """The usual layer's backward pass is one call of the binding, which spares the host most of its work."""
+    problem, kept = forward.problem, forward.kept
+    is_usual = len(kept) < 2 and len(forward.b_shape) == 2 and not wanted.c and not problem.transposed_out
+    if not is_usual or not (wanted.a or wanted.b) or grad.is_cuda is not DENSE.shortcut_is_cuda:
+        return None
+    a, b = problem.a if wanted.b else None, problem.b if wanted.a else None
+    tensors = (grad, a, b, problem.alpha, kept[0] if kept else None)
+    if not compat.is_plain_eager(*tensors) or needs_autograd(*tensors):
+        return None
+    numbers = (ACTIVATIONS[problem.activation], problem.slope, problem.scale)
+    sums = (DTYPE_CODES[forward.bias_dtype if wanted.bias else None], wanted.alpha)
+    allow_tf32 = forward.dtype is torch.float32 and compat.allows_tf32(problem.tf32_switch)
+    options = (*numbers, *sums, forward.a_is_transposed, forward.b_is_transposed, allow_tf32)
+    found = _WHOLE_PASS.run(problem.caller, grad, *tensors, *options)
+    return found + NO_GRADIENTS[len(found) :] if found and (found[0] is not None or found[1] is not None) else None
 
 
-def _summed_product(left: Tensor, right: Tensor, shape: torch.Size, transposed: bool, *options: Any) -> Tensor:
-    """left @ right, summed over the batch axes that `shape` lacks."""
-    if left.dim() == right.dim() == len(shape) == 2 or (right.dim() == 2 and left.shape[:-1] == shape[:-1]):
-        return _product(left, right, None, transposed, *options)
-    if len(shape) == 2 and left.shape[:-2] == right.shape[:-2] and _joins_cheaply(left.mT, right):
-        return _product(stacked_rows(left.mT).mT, stacked_rows(right), None, transposed, *options)
-    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    if batch == shape[:-2] and len(shape) > 1:
-        return _product(left, right, None, transposed, *options)
-    parts = _product(left, right, torch.promote_types(left.dtype, torch.float32), transposed, *options)
-    if transposed:
-        return parts.mT.sum_to_size(*shape[:-2], shape[-1], shape[-2]).to(left.dtype).mT
-    return parts.sum_to_size(shape).to(left.dtype)
+def _joined(x: Tensor, summed: list[int], kept: int) -> Tensor:
+    """x with the `summed` batch axes joined to its rows, so that a product sums over them too. `kept` axes remain."""
+    x = x.reshape((1,) * (-min(summed) - x.dim()) + x.shape)
+    others = [axis for axis in range(-x.dim(), -2) if axis not in summed]
+    batch = [1 if axis in summed else x.shape[axis] for axis in range(-min(kept, x.dim()), -2)]
+    rows = math.prod(x.shape[axis] for axis in (*summed, -2))
+    return x.permute(*others, *summed, -2, -1).reshape(*batch, rows, x.shape[-1])
 
 
 def _joins_cheaply(x: Tensor, y: Tensor) -> bool:
-    """Whether stacking the batches of x and y by rows is free, or at least cheaper than a product for each batch."""
+    """Whether joining batches of x and y by rows is free, or at least cheaper than a product for each batch."""
     rows, k, n = x.shape[-2], x.shape[-1], y.shape[-1]
-    is_free = not (is_transposed(x) or is_transposed(y)) or all(size == 1 for size in x.shape[:-2])
-    return is_free or rows * (k + n) < k * n
-
-
-def jvp(ctx: Any, *tangents: Any) -> Any:
-    a, b, alpha, saved = ctx.saved_tensors
-    da, db, dbias, dalpha, dc = tangents[:5]
-    activation, slope, scale, beta, out_dtype, transposed_out, tf32_switch, caller = ctx.options
-    options = (torch.promote_types(a.dtype, torch.float32), transposed_out, scale, tf32_switch, caller)
-    dz = a.new_zeros((), dtype=options[0])
-    for left, right in ((da, b), (a, db)):
-        if left is not None and right is not None:
-            dz = dz + _product(left, right, *options)
-    if dbias is not None:
-        dz = dz + dbias
-    if dc is not None:
-        dz = dz + beta * _definition.widen(dc)
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    dz = dz.expand(*batch, *a.shape[-2:-1], b.shape[-1]).contiguous()
-    dout = _definition.through_activation(dz, saved, activation, slope if alpha is None else alpha)
-    if dalpha is not None and activation == "prelu":
-        dout = dout + _definition.through_slopes(dalpha, saved)
-    dtype = out_dtype or a.dtype
-    return (dout.to(dtype), dz.to(dtype)) if activation in _definition.NEEDS_PREACTIVATION else dout.to(dtype)
+    return not (is_transposed(x) or is_transposed(y)) or rows * (k + n) < k * n

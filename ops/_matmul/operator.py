@@ -1,97 +1,91 @@
-"""The op behind every dense product: fusedops::fused_matmul, whose arguments are the fields of a Problem."""
+"""The op behind every product: fusedops::fused_matmul, whose arguments are the fields of a Problem."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._core import tf32 as _tf32
-from .._core.registration import autocast_dtype, define
-from .._native.backends import Kernel
-from . import autograd as _gradients
-from . import reference as _definition
-from .accuracy import assert_accurate
-from .cases import Case
-from .spec import ACTIVATIONS, SCHEMA, Problem, check, empty_result
-from .vmap import mapped_call
+from .._core.autocast import cast_operand, cast_term
+from .._core.registration import define
+from .._core.tensors import empty_result
+from . import native, transforms
+from .autograd import Derivatives, setup_context
+from .spec import SCHEMA, Problem, check
 
 
-def _trial(device: torch.device) -> None:
-    for dtype in (torch.float16, torch.bfloat16, torch.float32):
-        for case in (Case(70, 72, 136, dtype), Case(33, 19, 45, dtype, b_layout="row", activation="sigmoid")):
-            problem = case.build(device)
-            assert_accurate(_compute(*problem), Problem._make(x.cpu() if torch.is_tensor(x) else x for x in problem))
+def product(problem: Problem) -> Tensor:
+    return fused_matmul(*problem)
 
 
-KERNEL = Kernel("matmul", trial=_trial, shortcut="matmul_shortcut")
+def cast_for_autocast(problem: Problem) -> Problem:
+    return problem._replace(
+        a=cast_operand(problem.a),
+        b=cast_operand(problem.b),
+        b_up=cast_operand(problem.b_up),
+        bias=cast_term(problem.bias),
+        alpha=cast_term(problem.alpha),
+        c=cast_term(problem.c),
+    )
 
 
-def _run(arguments: tuple[Any, ...], keep_preactivation: bool) -> tuple[Tensor, Any]:
-    a, b, bias, alpha, c, activation, slope, scale, beta, out_dtype, transposed_out, tf32_switch, caller = arguments
-    dtype = a.dtype
-    # The binding makes its own cheap checks of the tensors; whatever it refuses is checked here below.
-    if a.is_cuda is not KERNEL.shortcut_is_cuda or out_dtype is not None or activation not in ACTIVATIONS:
-        check(Problem._make(arguments))
-    allow_tf32 = dtype is torch.float32 and _tf32.allowed(tf32_switch)
-    options = (slope, scale, beta, out_dtype is torch.float32, transposed_out, allow_tf32, keep_preactivation)
-    try:
-        results = KERNEL.run(caller, a, a, b, bias, alpha, c, ACTIVATIONS[activation], *options)
-    except RuntimeError:
-        check(Problem._make(arguments))
-        raise
-    if results is not None and results[0] is not None:
-        return results
-    problem = Problem._make(arguments)
-    if a.is_cuda is KERNEL.shortcut_is_cuda:
-        check(problem)
-    if results is not None:
-        raise ValueError(f"{caller}: every operand must have its storage and fewer than 64 axes")
-    return _definition.fused_matmul(problem, keep_preactivation)
-
-
-def _compute(*arguments: Any) -> Tensor:
-    return _run(arguments, False)[0]
-
-
-def _fake(*arguments: Any) -> Tensor:
-    problem = Problem._make(arguments)
+def _fake(problem: Problem) -> Tensor:
     return empty_result(problem.a, check(problem), problem.out_dtype, problem.transposed_out)
 
 
-def cast_for_autocast(*arguments: Any) -> tuple[Any, ...]:
-    """a and b take autocast's dtype. The other terms may stay float32, which costs no cast and loses nothing."""
-
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(autocast_dtype(tensor) or tensor.dtype)
-
-    terms = [x if x is None or x.dtype == torch.float32 else cast(x) for x in arguments[2:5]]
-    return cast(arguments[0]), cast(arguments[1]), *terms, *arguments[5:]
+def _flops(problem: Problem) -> int:
+    return 2 * math.prod(check(problem)) * problem.a.shape[-1] * (1 if problem.b_up is None else 2)
 
 
-def _keep_preactivation(*arguments: Any) -> Tensor | None:
-    return with_preactivation(*arguments)[0] if arguments[5] in _definition.NEEDS_PREACTIVATION else None
+def _mapped(info: Any, axes: Any, arguments: Any, keep: bool) -> list[Tensor]:
+    return transforms.mapped(product, info.batch_size, Problem(*axes), Problem(*arguments), keep)
 
 
-def _vmap(keeps_z: bool) -> Callable[..., Any]:
-    return lambda info, axes, *arguments: mapped_call(fused_matmul, keeps_z, info.batch_size, axes, Problem(*arguments))
+def _compute_and_keep(problem: Problem) -> tuple[Tensor, ...]:
+    results = native.compute(problem, True)
+    return results[:2] if problem.b_up is None else results
 
 
+def _outer(*arguments: Any) -> Tensor:
+    return grouped_outer(*arguments)
+
+
+derivatives = Derivatives(product, _outer)
 _RULES: dict[str, Any] = {
-    "setup_context": _gradients.setup_context,
-    "backward": _gradients.backward,
-    "jvp": _gradients.jvp,
+    "spec": Problem,
+    "setup_context": setup_context,
+    "backward": derivatives.backward,
+    "jvp": derivatives.jvp,
     "autocast": cast_for_autocast,
+    "flops": _flops,
 }
+
 fused_matmul = define(
-    f"fused_matmul{SCHEMA} -> Tensor", _compute, _fake, vmap=_vmap(False), redirect=_keep_preactivation, **_RULES
+    f"fused_matmul{SCHEMA} -> Tensor",
+    lambda problem: native.compute(problem)[0],
+    _fake,
+    redirect=lambda problem: with_preactivation if problem.needs_preactivation() else None,
+    vmap=lambda info, axes, *arguments: (_mapped(info, axes, arguments, keep=False)[0], 0),
+    sharding=lambda problem: transforms.sharding_rule(product, problem),
+    standard=lambda problem: transforms.in_standard_ops(problem)[0],
+    **_RULES,
 )
 
-# What training calls when the gradient needs z. It is an output so that second derivatives can flow through it.
-with_preactivation = define(
-    f"fused_matmul_with_preactivation{SCHEMA} -> (Tensor, Tensor)",
-    lambda *arguments: _run(arguments, True),
-    lambda *arguments: (_fake(*arguments), _fake(*arguments)),
-    vmap=_vmap(True),
+# What training calls when the gradient needs z. That, and a @ b_up, are results so that second derivatives reach them.
+with_preactivation: Any = define(
+    f"fused_matmul_with_preactivation{SCHEMA} -> Tensor[]",
+    _compute_and_keep,
+    lambda problem: [_fake(problem) for _ in range(2 if problem.b_up is None else 3)],
+    vmap=lambda info, axes, *arguments: (_mapped(info, axes, arguments, keep=True), 0),
+    standard=transforms.in_standard_ops,
     **_RULES,
+)
+
+# The gradient of a grouped product's weights: left.t() @ right over each group's rows.
+grouped_outer = define(
+    "grouped_outer(Tensor left, Tensor right, Tensor offsets, ScalarType? out_dtype) -> Tensor",
+    native.compute_outer,
+    lambda left, right, offsets, dtype: left.new_empty(offsets.shape[0], left.shape[1], right.shape[1], dtype=dtype),
+    setup_context=lambda ctx, arguments, _: ctx.save_for_backward(*arguments[:3]),
+    backward=derivatives.outer_backward,
+    flops=lambda left, right, *_: 2 * left.numel() * right.shape[1],
 )

@@ -1,4 +1,4 @@
-"""The fused product and its epilogue's gradients in PyTorch's own ops: float32 or better, rounded once."""
+"""The products and their activations' derivatives in PyTorch's own ops: float32 or better, rounded once."""
 
 import math
 
@@ -6,58 +6,77 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .spec import Problem, empty_result
-
-# The activations whose gradient needs z. The others' gradients follow from their output.
-NEEDS_PREACTIVATION = ("prelu", "gelu", "silu")
-
-
-def widen(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+from .._core import compat
+from .._core.tensors import empty_result, stacked_rows, widen
+from . import groups
+from .spec import NEEDS_PREACTIVATION, Problem
 
 
-def stacked_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+def evaluate(problem: Problem, keep: bool = False) -> tuple[Tensor, ...]:
+    """The result; then, if they are to be kept for the backward pass, z and a gated product's a @ b_up."""
+    parts = [problem] if problem.b_up is None else [problem, problem.up_part()]
+    return from_products(problem, [preactivation(part) for part in parts], keep)
 
 
-def activate(z: Tensor, activation: str, alpha: Tensor | None = None, slope: float = 0.0) -> Tensor:
-    if activation == "prelu":
-        # F.prelu would run the slopes along axis 1; the op under it broadcasts them.
-        return F.leaky_relu(z, slope) if alpha is None else torch.ops.aten._prelu_kernel(z, alpha.to(z.dtype))
-    if activation == "gelu":
-        # Unlike F.gelu, this keeps its accuracy in the lower tail and gives infinity for infinity.
-        return 0.5 * z * torch.erfc(z * -math.sqrt(0.5))
-    return z if activation == "none" else getattr(F, activation)(z)
+def from_products(problem: Problem, products: list[Tensor], keep: bool) -> tuple[Tensor, ...]:
+    """The same from z and a @ b_up, before any rounding."""
+    z, *up = products
+    out = finish(problem, activate(z, problem.activation, problem.alpha, problem.slope), *up)
+    results = [out.clone() if out is z else out, *products] if keep else [out]
+    return tuple(_as_result(x, problem) for x in results)
 
 
-def _activate_in_place(z: Tensor, activation: str, slope: float) -> Tensor:
-    if activation == "prelu":
-        return F.leaky_relu_(z, slope)
-    if activation == "gelu":
-        return z.mul_((z * -math.sqrt(0.5)).erfc_().mul_(0.5))
-    return z if activation == "none" else getattr(torch.ops.aten, f"{activation}_")(z)
+def preactivation(problem: Problem) -> Tensor:
+    a, b = problem.a, problem.b
+    if problem.offsets is not None:
+        return add_terms(problem, groups.product(product, groups.gather(a, problem.row_index), b, problem.offsets))
+    if problem.transposed_out and a.dim() > 1:
+        return add_terms(problem, product(b.mT, a.mT).mT)
+    if problem.scale != 1:
+        return add_terms(problem, product(a, b))
+    return add_terms(problem._replace(bias=None), product(a, b, problem.bias))
+
+
+def add_terms(problem: Problem, a_times_b: Tensor) -> Tensor:
+    z, bias = a_times_b if problem.scale == 1 else a_times_b * problem.scale, problem.bias
+    if bias is not None and problem.offsets is not None:
+        bias = groups.gather(bias.expand(problem.b.shape[0], -1), groups.group_of_each_row(problem.offsets, z.shape[0]))
+    z = z if bias is None else z + bias
+    return z if problem.c is None or problem.beta == 0 else z.add(problem.c, alpha=problem.beta)
+
+
+def finish(problem: Problem, activated: Tensor, up: Tensor | None = None) -> Tensor:
+    out = activated if up is None else activated * up
+    if problem.offsets is None:
+        return out
+    has_group = groups.group_of_each_row(problem.offsets, out.shape[0]) < problem.b.shape[0]
+    return torch.where(has_group[:, None], out, 0)
+
+
+def _as_result(values: Tensor, problem: Problem) -> Tensor:
+    """With the dtype and strides that the kernels give."""
+    dtype = problem.out_dtype or problem.a.dtype
+    is_dense = (values.mT if problem.transposed_out and values.dim() > 1 else values).is_contiguous()
+    if values.dtype == dtype and is_dense and compat.view_base(values) is None:
+        return values
+    return empty_result(values, values.shape, dtype, problem.transposed_out).copy_(values)
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias, in float32 or better."""
+    if b.dim() > 2 and math.prod(b.shape[:-2]) == 1:  # one matrix serves the whole batch
+        rank = b.dim() - 1 if a.dim() == 1 else b.dim()
+        return product(a[(None,) * (rank - a.dim())], b.reshape(b.shape[-2:]), bias)
     if a.dim() != 2 and b.dim() == 2:
-        rows = product(stacked_rows(a), b, bias)
-        return torch.ops.aten._unsafe_view(rows, (*a.shape[:-1], b.shape[-1]))
+        return compat.unsafe_view(product(stacked_rows(a), b, bias), (*a.shape[:-1], b.shape[-1]))
     if a.dim() == 1:
         return product(a.unsqueeze(0), b, bias).squeeze(-2)
     length = _longest_safe_sum(a, b)
     a, b = widen(a), widen(b)
-    if length:
-        whole = a.shape[-1] // length * length
-        chunks = a[..., :whole].unflatten(-1, (-1, length)).transpose(-2, -3) @ b[..., :whole, :].unflatten(
-            -2, (-1, length)
-        )
-        z = chunks.sum(-3) + a[..., whole:] @ b[..., whole:, :]
-    elif bias is not None and a.dim() == b.dim() == 2:
+    if not length and bias is not None and a.dim() == b.dim() == 2:
         return torch.addmm(bias.to(a.dtype), a, b)
-    else:
-        z = a @ b
-    return z if bias is None else z.add_(bias)
+    z = _product_in_chunks(a, b, length) if length else a @ b
+    return z if bias is None else z + bias
 
 
 def _longest_safe_sum(a: Tensor, b: Tensor) -> int | None:
@@ -66,7 +85,7 @@ def _longest_safe_sum(a: Tensor, b: Tensor) -> int | None:
     On the CPU, BLAS sums K in blocks, which is accurate, except for thin results: those get one running sum, or one
     for each SIMD lane where both operands are dense along K.
     """
-    if type(a) not in (Tensor, torch.nn.Parameter) or not a.is_cpu or a.dtype == torch.float64:
+    if not a.is_cpu or a.dtype == torch.float64:
         return None
     (m, k), n = a.shape[-2:], b.shape[-1]
     has_lanes = a.stride(-1) == b.stride(-2) == 1 and m * n >= 16
@@ -74,45 +93,36 @@ def _longest_safe_sum(a: Tensor, b: Tensor) -> int | None:
     return length if min(m, n) < 16 and k > 1.5 * length else None
 
 
-def preactivation(problem: Problem) -> Tensor:
-    a, b, bias, c = problem.a, problem.b, problem.bias, problem.c
-    if problem.transposed_out and a.dim() > 1:
-        z = product(b.mT, a.mT).mT
-    elif problem.scale == 1:
-        z, bias = product(a, b, bias), None
-    else:
-        z = product(a, b)
-    if problem.scale != 1:
-        z.mul_(problem.scale)
-    if bias is not None:
-        z.add_(bias)
-    return z if c is None else z.add_(c, alpha=problem.beta)
+def _product_in_chunks(a: Tensor, b: Tensor, length: int) -> Tensor:
+    whole = a.shape[-1] // length * length
+    a_chunks, b_chunks = a[..., :whole].unflatten(-1, (-1, length)), b[..., :whole, :].unflatten(-2, (-1, length))
+    # Unlike matmul, einsum does not copy an operand along the batch axes that it lacks.
+    sums = torch.einsum("...mck,...ckn->...cmn", a_chunks, b_chunks)
+    return sums.sum(-3) + a[..., whole:] @ b[..., whole:, :]
 
 
-def fused_matmul(problem: Problem, keep_preactivation: bool) -> tuple[Tensor, Tensor | None]:
-    def finish(values: Tensor) -> Tensor:
-        dtype = problem.out_dtype or problem.a.dtype
-        is_transposed = problem.transposed_out and values.dim() > 1
-        if values.dtype == dtype and (values.mT if is_transposed else values).is_contiguous() and not values._is_view():
-            return values
-        return empty_result(values, values.shape, dtype, problem.transposed_out).copy_(values)
-
-    z = preactivation(problem)
-    if not (keep_preactivation or z.requires_grad) and problem.alpha is None:
-        return finish(_activate_in_place(z, problem.activation, problem.slope)), None
-    out = finish(activate(z, problem.activation, problem.alpha, problem.slope))
-    return out, finish(z) if keep_preactivation else None
+def activate(z: Tensor, activation: str, alpha: Tensor | None = None, slope: float = 0.0) -> Tensor:
+    if activation == "prelu":
+        return F.leaky_relu(z, slope) if alpha is None else compat.broadcasting_prelu(z, alpha.to(z.dtype))
+    # Unlike F.gelu, these keep their accuracy in the lower tail and give infinity for infinity.
+    if activation == "gelu":
+        return 0.5 * z * torch.erfc(z * -math.sqrt(0.5))
+    if activation == "gelu_tanh":
+        return z * torch.sigmoid(math.sqrt(8 / math.pi) * z * (1 + 0.044715 * z * z))
+    return z if activation == "none" else getattr(F, activation)(z)
 
 
 def through_activation(grad: Tensor, saved: Tensor | None, activation: str, slopes: Tensor | float) -> Tensor:
     """grad * activation'(z), differentiably. `saved` is z or the output, by NEEDS_PREACTIVATION."""
-    if saved is None:
+    if saved is None or activation == "none":
         return grad
     grad, saved = widen(grad), widen(saved)
     if activation == "prelu":
         return torch.where(saved > 0, grad, grad * slopes)
     if activation == "relu":
         return torch.ops.aten.threshold_backward(grad, saved, 0)
+    if activation == "gelu_tanh":
+        return torch.ops.aten.gelu_backward(grad, saved, approximate="tanh")
     if activation == "silu":
         sigmoid = torch.sigmoid(saved)
         return grad * sigmoid * (1 + saved * (1 - sigmoid))
@@ -122,3 +132,10 @@ def through_activation(grad: Tensor, saved: Tensor | None, activation: str, slop
 def through_slopes(grad: Tensor, z: Tensor) -> Tensor:
     """grad * d prelu / d alpha, for each element."""
     return torch.where(z > 0, 0, widen(grad) * widen(z))
+
+
+def through_gate(grad_of_z: Tensor, grad_of_up: Tensor, z: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
+    """Each gradient times the derivative of activation(z) * up by its own variable."""
+    gate = activate(widen(z), activation)
+    saved = z if activation in NEEDS_PREACTIVATION else gate
+    return through_activation(widen(grad_of_z) * up, saved, activation, 0.0), widen(grad_of_up) * gate

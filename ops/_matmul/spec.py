@@ -1,20 +1,23 @@
-"""A fused product's arguments, and the one place where they are checked."""
+"""What describes a product, dense, gated or grouped, and the one place where it is checked."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-# In the order of Activation in backends/common/abi.h.
-ACTIVATIONS = {name: code for code, name in enumerate(["none", "prelu", "relu", "gelu", "silu", "tanh", "sigmoid"])}
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
-TENSOR_TYPES = (Tensor, torch.fx.Proxy)
+from .._core.checks import ACTIVATIONS, FLOAT_DTYPES, check_operand, check_out_dtype, check_tensor, product_shape
+from .._core.tensors import wide_dtype
+
+# The activations whose gradient needs z. The others' gradients follow from their output.
+NEEDS_PREACTIVATION = ("prelu", "gelu", "gelu_tanh", "silu")
 
 
 class Problem(NamedTuple):
-    """activation(scale * (a @ b) + bias + beta * c). The fields are the arguments of fusedops::fused_matmul."""
+    """activation(z) * (a @ b_up), with z = scale * (a @ b) + bias + beta * c.
+
+    The fields are the arguments of fusedops::fused_matmul, which exported programs name: add new ones at the end.
+    """
 
     a: Tensor
     b: Tensor
@@ -24,63 +27,114 @@ class Problem(NamedTuple):
     activation: str = "none"
     slope: float = 0.0  # PReLU's slope where alpha is None
     scale: float = 1.0
-    beta: float = 1.0
+    beta: float = 1.0  # 0 ignores c, whatever it holds
     out_dtype: torch.dtype | None = None
     transposed_out: bool = False  # the result's last two axes are stored the other way round
     tf32_switch: str = "matmul"  # whose TF32 setting applies: "matmul", "conv", or "off" for nobody's
     caller: str = "matmul"  # the name in error messages
+    b_up: Tensor | None = None  # gates the product
+    offsets: Tensor | None = None  # groups it: where the rows of a that meet each matrix of b end
+    row_index: Tensor | None = None  # a[row_index] takes the place of a grouped product's a
+
+    def map(self, function: Callable[[Tensor], Any]) -> "Problem":
+        """With `function` applied to each tensor."""
+        return self._make([function(x) if isinstance(x, Tensor) else x for x in self])
+
+    def linear_part(self) -> "Problem":
+        """The problem whose result is z, before any rounding."""
+        return self._replace(alpha=None, activation="none", b_up=None, out_dtype=wide_dtype(self.a.dtype))
+
+    def up_part(self) -> "Problem":
+        """The same for a @ b_up."""
+        return self.linear_part()._replace(b=self.b_up, bias=None)  # type: ignore[arg-type]
+
+    def needs_preactivation(self) -> bool:
+        return self.activation in NEEDS_PREACTIVATION or self.b_up is not None
 
 
 SCHEMA = (
     "(Tensor a, Tensor b, Tensor? bias, Tensor? alpha, Tensor? c, str activation, float slope, float scale, "
-    "float beta, ScalarType? out_dtype, bool transposed_out, str tf32_switch, str caller)"
+    "float beta, ScalarType? out_dtype, bool transposed_out, str tf32_switch, str caller, Tensor? b_up=None, "
+    "Tensor? offsets=None, Tensor? row_index=None)"
 )
 
 
-def check_tensor(op: str, name: str, value: object, *, optional: bool = False) -> None:
-    if not isinstance(value, TENSOR_TYPES) and not (optional and value is None):
-        raise TypeError(f"{op}: {name} must be a tensor{' or None' if optional else ''}, got {type(value).__name__}")
-    if isinstance(value, Tensor) and value.is_nested:
-        raise TypeError(f"{op}: {name} must be a dense tensor, got a nested one")
+class PackedWeight(nn.Module):
+    """What may stand for b and b_up in place of tensors. It does its own products."""
+
+    def multiply(self, problem: Any) -> Tensor:
+        raise NotImplementedError
 
 
-def check_operand(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{op}: {name} must be a dense tensor, got {tensor.layout}")
-    if tensor.dtype not in dtypes:
-        expected = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
-        raise TypeError(f"{op}: {name} must have dtype {expected}, got {tensor.dtype}")
-    if tensor.device != device:
-        raise ValueError(f"{op}: {name} must be on {device} like the first operand, got {tensor.device}")
+def name_of_b(problem: Problem) -> str:
+    return "b_gate" if problem.caller == "matmul_gated_silu" else "b"
 
 
-def check_out_dtype(op: str, input_dtype: torch.dtype, out_dtype: object) -> None:
-    if out_dtype not in (None, input_dtype) and not (out_dtype == torch.float32 and input_dtype in HALF_DTYPES):
-        expected = f"{input_dtype} or torch.float32" if input_dtype in HALF_DTYPES else input_dtype
-        raise TypeError(f"{op}: out_dtype must be {expected} for inputs of {input_dtype}, got {out_dtype!r}")
+def check_types(problem: Problem) -> None:
+    """What must hold before the dispatcher sees a problem. Packed weights pass."""
+    op = problem.caller
+    check_tensor(op, "a", problem.a)
+    if not isinstance(problem.b, PackedWeight):
+        check_tensor(op, name_of_b(problem), problem.b)
+    for name in ("bias", "alpha", "c", "b_up", "offsets", "row_index"):
+        if (value := getattr(problem, name)) is not None and not (name == "b_up" and isinstance(value, PackedWeight)):
+            check_tensor(op, name, value, optional=True)
+    if problem.out_dtype is not None and not isinstance(problem.out_dtype, torch.dtype):
+        raise TypeError(f"{op}: out_dtype must be a torch.dtype or None, got {problem.out_dtype!r}")
 
 
 def check(problem: Problem) -> tuple[int, ...]:
     """Returns the result's shape, or raises an error that names the bad argument."""
-    a, b, bias, alpha, c = problem[:5]
-    op, device = problem.caller, a.device
-    check_operand(op, "a", a, FLOAT_DTYPES, device)
-    check_operand(op, "b", b, (a.dtype,), device)
-    for name, tensor in (("bias", bias), ("alpha", alpha), ("c", c)):
-        if tensor is not None:
-            check_operand(op, name, tensor, (a.dtype, torch.float32), device)
+    check_types(problem)
+    op, a, b, b_name = problem.caller, problem.a, problem.b, name_of_b(problem)
+    check_operand(op, "a", a, FLOAT_DTYPES, a.device)
+    check_operand(op, b_name, b, (a.dtype,), a.device)
+    dtypes = dict.fromkeys(("bias", "alpha", "c"), (a.dtype, torch.float32))
+    others = {"b_up": (a.dtype,), "offsets": (torch.int32,), "row_index": (torch.int64, torch.int32)}
+    for name, allowed in {**dtypes, **others}.items():
+        if (tensor := getattr(problem, name)) is not None:
+            check_operand(op, name, tensor, allowed, a.device)
     check_out_dtype(op, a.dtype, problem.out_dtype)
-    if problem.activation not in ACTIVATIONS:
-        raise ValueError(f"{op}: activation must be one of {', '.join(ACTIVATIONS)}, got {problem.activation!r}")
+    _check_options(problem)
+    shape = _dense_shape(problem) if problem.offsets is None else _grouped_shape(problem, problem.offsets)
+    if problem.b_up is not None:
+        check_same_shape(problem)
+    return shape
 
-    shape = _product_shape(op, a, b)
-    n = shape[-1]
+
+def check_same_shape(problem: Any) -> None:
+    if problem.b_up.shape != problem.b.shape:
+        expected = f"the shape of {name_of_b(problem)}, {list(problem.b.shape)}"
+        raise ValueError(f"{problem.caller}: b_up must have {expected}, got {list(problem.b_up.shape)}")
+
+
+def _check_options(problem: Problem) -> None:
+    op, activation = problem.caller, problem.activation
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"{op}: activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    is_gated, is_grouped = problem.b_up is not None, problem.offsets is not None
+    has_dense_options = activation == "prelu" or problem.c is not None or problem.scale != 1 or problem.transposed_out
+    if (is_gated or is_grouped) and has_dense_options:
+        raise ValueError(f"{op}: a gated or grouped product takes no PReLU, c, scale or transposed_out")
+    if is_gated and not is_grouped and (activation != "silu" or problem.bias is not None):
+        raise ValueError(f"{op}: a gated product that is not grouped takes SiLU and no bias")
+    if problem.row_index is not None and not is_grouped:
+        raise ValueError(f"{op}: row_index needs offsets")
+
+
+def _refuse(problem: Problem, name: str, expected: str) -> ValueError:
+    return ValueError(f"{problem.caller}: {name} must {expected}, got {list(getattr(problem, name).shape)}")
+
+
+def _dense_shape(problem: Problem) -> tuple[int, ...]:
+    shape = product_shape(problem.caller, problem.a, problem.b, name_of_b(problem))
+    bias, alpha, c, n = problem.bias, problem.alpha, problem.c, shape[-1]
     if bias is not None and bias.shape != (n,):
-        raise ValueError(f"{op}: bias must have shape [{n}], one value for each column of b, got {list(bias.shape)}")
-    if alpha is not None and not (alpha.dim() <= 1 and (alpha.numel() == n or alpha.numel() == 1)):
-        raise ValueError(f"{op}: alpha must have shape [], [1] or [{n}] (along the last axis), got {list(alpha.shape)}")
+        raise _refuse(problem, "bias", f"have shape [{n}], one value for each column of b")
+    if alpha is not None and not (alpha.dim() <= 1 and _stretches(alpha.numel(), n)):
+        raise _refuse(problem, "alpha", f"have shape [], [1] or [{n}] (along the last axis)")
     if c is not None and not (c.dim() <= len(shape) and all(map(_stretches, c.shape[::-1], shape[::-1]))):
-        raise ValueError(f"{op}: c must broadcast to the result's shape {list(shape)}, got {list(c.shape)}")
+        raise _refuse(problem, "c", f"broadcast to the result's shape {list(shape)}")
     return shape
 
 
@@ -88,25 +142,17 @@ def _stretches(size: int, target: int) -> bool:
     return size == target or size == 1
 
 
-def _product_shape(op: str, a: Tensor, b: Tensor) -> tuple[int, ...]:
-    if a.dim() < 1:
-        raise ValueError(f"{op}: a must have shape [..., K], got []")
-    if b.dim() < 2 or b.shape[-2] != a.shape[-1]:
-        raise ValueError(
-            f"{op}: b must have shape [..., {a.shape[-1]}, N] to match a of shape {list(a.shape)}, got {list(b.shape)}"
-        )
-    if b.dim() == 2:
-        return (*a.shape[:-1], b.shape[-1])
-    try:
-        return (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1])
-    except (RuntimeError, ValueError):
-        expected, got = list(a.shape[:-2]), list(b.shape[:-2])
-        raise ValueError(f"{op}: b must have batch axes that broadcast with a's {expected}, got {got}") from None
-
-
-def empty_result(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None, transposed: bool) -> Tensor:
-    """An uninitialised tensor with the strides that every backend gives a result."""
-    order = list(range(len(shape)))
-    if transposed:
-        order[-2:] = order[:-3:-1]
-    return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
+def _grouped_shape(problem: Problem, offsets: Tensor) -> tuple[int, int]:
+    a, b, bias, row_index = problem.a, problem.b, problem.bias, problem.row_index
+    if a.dim() != 2:
+        raise _refuse(problem, "a", "have shape [T, K]")
+    if b.dim() != 3 or b.shape[0] < 1 or b.shape[1] != a.shape[1]:
+        raise _refuse(problem, "b", f"have shape [G, {a.shape[1]}, N] with G > 0, to match a of shape {list(a.shape)}")
+    groups, _, n = b.shape
+    if offsets.shape != (groups,):
+        raise _refuse(problem, "offsets", f"have shape [{groups}], one end for each matrix of b")
+    if bias is not None and bias.shape != ((n,) if bias.dim() == 1 else (groups, n)):
+        raise _refuse(problem, "bias", f"have shape [{n}] or [{groups}, {n}]")
+    if row_index is not None and row_index.dim() != 1:
+        raise _refuse(problem, "row_index", "have shape [rows]")
+    return (a if row_index is None else row_index).shape[0], n

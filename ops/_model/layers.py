@@ -10,8 +10,9 @@ from torch.compiler import is_compiling
 from .._core.checks import FLOAT_DTYPES
 from .._core.compat import TRACING_TENSORS, allows_tf32, convolve_without_bias, is_autocast_on, is_watched, parameter
 from .._elementwise import prelu
-from .._matmul.operator import fused_matmul
-from .._matmul.shortcut import shortcut
+from .._matmul.native import bypass
+from .._matmul.operator import product
+from .._matmul.spec import Problem
 from .activations import Epilogue
 from .stand_in import original
 
@@ -76,25 +77,27 @@ def is_left_to_cudnn(layer: Any) -> bool:
 def linear(x: Tensor, layer: Any, epilogue: Epilogue, caller: str) -> Tensor:
     activation, alpha, slope = epilogue
     b, bias = right_operand(layer), parameter(layer, "bias")
-    if (out := shortcut(caller, x, b, bias, alpha, activation, None, slope)) is not None:
+    if (out := bypass(caller, x, b, bias, alpha, activation, None, slope)) is not None:
         return out
-    return fused_matmul(x, b, bias, alpha, None, activation, slope, 1.0, 1.0, None, False, "matmul", caller)
+    return product(Problem(x, b, bias, alpha, activation=activation, slope=slope, caller=caller))
 
 
 def pointwise_convolution(x: Tensor, layer: Any, epilogue: Epilogue, caller: str) -> Tensor:
     """Reads and writes channels in place, in the memory format that PyTorch's convolution would give."""
     activation, alpha, slope = epilogue
     weight = parameter(layer, "weight")
-    terms = (weight.flatten(1).t(), parameter(layer, "bias"), alpha, None, activation, slope, 1.0, 1.0, None)
+    b, bias = weight.flatten(1).t(), parameter(layer, "bias")
+    options: dict[str, Any] = {"activation": activation, "slope": slope, "tf32_switch": "off", "caller": caller}
     if weight.dim() == 3 and x.shape[-1] != 1:
-        return fused_matmul(x.mT, *terms, True, "off", caller).mT
+        return product(Problem(x.mT, b, bias, alpha, transposed_out=True, **options)).mT
     channel_axis = 1 - weight.dim()
     positions, rows = x.shape[channel_axis + 1 :], x.flatten(channel_axis + 1)
     if rows.shape[-1] == 1:  # after global pooling, the batch is one matrix
-        out = fused_matmul(rows.squeeze(-1), *terms, False, "off", caller)
+        out = product(Problem(rows.squeeze(-1), b, bias, alpha, **options))
         return out.view(*out.shape, *positions)
     channels_last = weight.stride(3) != 1 or (x.dim() == 4 and x.stride(1) == 1 and x.stride(2) >= x.stride(3) > 1)
-    return fused_matmul(rows.mT, *terms, not channels_last, "off", caller).mT.unflatten(-1, positions)
+    out = product(Problem(rows.mT, b, bias, alpha, transposed_out=not channels_last, **options))
+    return out.mT.unflatten(-1, positions)
 
 
 def prelu_pass_wins(x: Tensor) -> bool:

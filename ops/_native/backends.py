@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._core import compat
+from .._core.compat import autocast_off
 from .ascend import AscendBackend
 from .cuda import CudaBackend
 from .library import Backend, Unavailable
@@ -33,9 +33,11 @@ class Kernel:
     `trial(device)` runs the public op on one small problem and raises AssertionError if the result is wrong. Backends
     that their authors could not try on hardware run it before first use.
 
-    `shortcut` names a private op with one result that may be called with no check but `needs_autograd`, as
-    `kernel.shortcut(...)`, whenever `tensor.is_cuda is kernel.shortcut_is_cuda`. If it returns None or raises, make
-    the ordinary call. It must not be the op that `name` names.
+    `shortcut` names a second private op, with one result, for the bypass: call `kernel.shortcut(...)` if
+    `needs_no_dispatch(kernel.shortcut_is_cuda, ...)`. It returns None for what it refuses, and under modes, transforms
+    and tracers. The registered op then serves the call, or says what is wrong with it.
+
+    An `optional` kernel only saves time, so a backend that lacks it gets no warning.
     """
 
     instances: ClassVar[list["Kernel"]] = []
@@ -47,8 +49,10 @@ class Kernel:
         backends: Collection[str] = tuple(BACKENDS),
         trial: Callable[[torch.device], None] | None = None,
         shortcut: str | None = None,
+        optional: bool = False,
     ) -> None:
-        self.name, self.backends, self.trial, self._shortcut_name = name, backends, trial, shortcut
+        self.name, self.backends, self.trial = name, backends, trial
+        self._shortcut_name, self._is_optional = shortcut, optional
         self.reset()
         Kernel.instances.append(self)
 
@@ -56,7 +60,7 @@ class Kernel:
         self._ready: dict[torch.device, Any] = {}
         self._on_trial = False
         self.shortcut: Any = None
-        self.shortcut_is_cuda: bool | None = None
+        self.shortcut_is_cuda: bool | None = None  # `is_cuda` of the tensors that need no look at their device
 
     def run(self, op: str, tensor: Tensor, *arguments: Any) -> Any:
         """The private op's result on the device of `tensor`, or None where the PyTorch definition has to run."""
@@ -69,16 +73,15 @@ class Kernel:
                 function = self._prepare(device)
             return function(*arguments) if function else None
         except Unavailable as cause:
-            fall_back(op, str(cause))
+            if not self._is_optional:
+                fall_back(op, str(cause))
             return None
         except RuntimeError as error:
-            if str(error).startswith("out of memory"):
-                raise torch.OutOfMemoryError(f"{op}: {device} is {error}") from None
-            raise
+            raise explained(error, op, device) from None
 
     def _prepare(self, device: torch.device) -> Callable[..., Any] | None:
         backend = SERVING.get(device.type)
-        if backend is None:
+        if backend is None or (self._is_optional and backend.name not in self.backends):
             self._ready[device] = None
             return None
         if backend.name not in self.backends:
@@ -91,15 +94,15 @@ class Kernel:
                     return function
                 self._run_trial(self.trial, backend, device)
             self._ready[device] = function
-            if self._shortcut_name and backend.serves_every_device():
-                self.shortcut = backend.function(self._shortcut_name, guarded=True)
+            if backend.serves_every_device():
+                self.shortcut = self._shortcut_name and backend.function(self._shortcut_name, guarded=True)
                 self.shortcut_is_cuda = device.type == "cuda"
         return function
 
     def _run_trial(self, trial: Callable[[torch.device], None], backend: Backend, device: torch.device) -> None:
         self._on_trial = True
         try:
-            with torch.no_grad(), compat.autocast_off():
+            with torch.no_grad(), autocast_off():
                 trial(device)
         except AssertionError as error:
             raise RuntimeError(
@@ -109,6 +112,11 @@ class Kernel:
             ) from error
         finally:
             self._on_trial = False
+
+
+def explained(error: RuntimeError, op: str, device: torch.device) -> RuntimeError:
+    """The binding can only raise RuntimeError, also where callers expect torch's own type."""
+    return torch.OutOfMemoryError(f"{op}: {device} is {error}") if str(error).startswith("out of memory") else error
 
 
 _warned: set[str] = set()

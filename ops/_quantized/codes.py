@@ -4,8 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._matmul.reference import widen
-from .packing import BITS, FP8, FP8_STRIP, group_count
+from .._core.tensors import widen
+from .packing import BITS, FP8, FP8_STRIP, group_count, unpack_fp8, unpack_integers
+
+
+def encode(values: Tensor, kind: str, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    return encode_fp8(values, group_size) if kind == "fp8" else encode_integers(values, kind, group_size)
+
+
+def dequantize(codes: Tensor, scales: Tensor, kind: str, group_size: int, k: int, n: int) -> Tensor:
+    """The values [K, N] of a packed weight, in float32 for fp8."""
+    if kind == "fp8":
+        return decode_fp8(*unpack_fp8(k, n, codes, scales), 32)
+    return decode_integers(*unpack_integers(kind, group_size, k, n, codes, scales), group_size)
 
 
 def _in_groups(values: Tensor, group_size: int) -> Tensor:
@@ -33,6 +44,20 @@ def decode_integers(codes: Tensor, scales: Tensor, zeros: Tensor, group_size: in
     """(code - zero) * scale, rounded once to the scales' dtype."""
     groups = (_in_groups(codes.to(scales.dtype), group_size) - zeros[:, None]) * scales[:, None]
     return groups.flatten(0, 1)[: codes.shape[0]]
+
+
+def integers_in_float16(kind: str, group_size: int, *unpacked: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same weight with float16 scales. A group whose scale is too small for that is quantised again."""
+    codes, scales, zeros = unpacked
+    is_kept = (scales.half().to(scales.dtype) - scales).abs() <= scales.abs() * 2**-11
+    values = decode_integers(codes, widen(scales), widen(zeros), group_size)
+    new_codes, new_scales, new_zeros = encode_integers(values.half(), kind, group_size)
+    keeps_code = is_kept.repeat_interleave(group_size or len(codes), 0)[: len(codes)]
+    return (
+        codes.where(keeps_code, new_codes),
+        scales.half().where(is_kept, new_scales),
+        zeros.half().where(is_kept, new_zeros),
+    )
 
 
 def _fp8_scales(largest: Tensor) -> Tensor:

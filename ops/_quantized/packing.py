@@ -4,11 +4,14 @@ Unpacked, an integer weight is codes [K, N] with scales and zero points [groups,
 scales [groups, strips] and column scales [N]. A group size of 0 means a whole column.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 KINDS = ("int4", "int8", "fp8")  # in the order of Encoding in abi.h
+GROUP_SIZES = (32, 64, 128)
 BITS = {"int4": 4, "int8": 8}
 FP8 = torch.float8_e4m3fn
 FP8_STRIP = 128  # columns that share their group scales
@@ -37,6 +40,10 @@ def packed_shapes(kind: str, group_size: int, k: int, n: int) -> tuple[tuple[int
         return (n, _round_up(k, 128)), (group_count(n, FP8_STRIP), _round_up(k, 128) // 32 + FP8_STRIP)
     strips = _round_up(n, 64) // 64
     return (strips, _round_up(k, 64) * 8 * BITS[kind]), (strips, group_count(_round_up(k, 256), group_size), 128)
+
+
+def pack(kind: str, group_size: int, *unpacked: Any) -> tuple[Tensor, Tensor]:
+    return pack_fp8(group_size, *unpacked) if kind == "fp8" else pack_integers(kind, group_size, *unpacked)
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:

@@ -1,28 +1,31 @@
 """fusedops::quantized_matmul, the op behind every product whose b is a packed weight."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling
 
-from .._core.registration import autocast_dtype, define, needs_autograd
-from .._matmul import reference as _definition
+from .._core import compat
+from .._core.autocast import autocast_dtype, cast_operand, cast_term
+from .._core.checks import ACTIVATIONS, FLOAT_DTYPES, HALF_DTYPES, check_operand, check_out_dtype
+from .._core.registration import define
+from .._core.tensors import empty_result, rounded_product, wide_dtype
+from .._matmul import transforms
 from .._matmul.accuracy import assert_within, error_bound, reference
+from .._matmul.autograd import NO_GRADIENTS, Forward
 from .._matmul.cases import Case
-from .._matmul.epilogue_backward import epilogue_gradients
-from .._matmul.operator import fused_matmul
-from .._matmul.spec import ACTIVATIONS, HALF_DTYPES, Problem, check, check_operand, empty_result
-from .._native.backends import SERVING, Kernel, Unavailable, fall_back
-from .codes import round_to_fp8
-from .packing import KINDS, packed_shapes
-from .weight import GROUP_SIZES, QuantizedWeight, dequantize, quantize
+from .._matmul.operator import derivatives, product
+from .._matmul.spec import PackedWeight, Problem, check, check_same_shape, check_types
+from .._native.backends import SERVING, Kernel, explained, fall_back
+from .._native.library import Unavailable
+from .codes import dequantize, encode, round_to_fp8
+from .packing import GROUP_SIZES, KINDS, pack, packed_shapes
 
 
 class QuantizedProblem(NamedTuple):
-    """The op's arguments: those of a Problem, with a packed weight of `n` columns for b."""
+    """The op's arguments: those of a dense Problem, with a packed weight of `n` columns for b."""
 
     a: Tensor
     codes: Tensor
@@ -33,100 +36,115 @@ class QuantizedProblem(NamedTuple):
     kind: str
     group_size: int
     n: int
-    wants_weight_gradient: bool
-    activation: str
-    slope: float
-    scale: float
-    beta: float
-    out_dtype: torch.dtype | None
-    caller: str
+    wants_weight_gradient: bool = False
+    activation: str = "none"
+    slope: float = 0.0
+    scale: float = 1.0
+    beta: float = 1.0
+    out_dtype: torch.dtype | None = None
+    caller: str = "matmul"
 
     def dequantized(self) -> Tensor:
         return dequantize(self.codes, self.scales, self.kind, self.group_size, self.a.shape[-1], self.n)
 
-    def with_operands(self, a: Tensor, b: Tensor) -> Problem:
-        return Problem._make([a, b, *self[3:6], *self[10:15], False, "off", self.caller])
+    def with_b(self, b: Any) -> Problem:
+        shared = {name: getattr(self, name) for name in _SHARED_FIELDS}
+        return Problem(b=b, tf32_switch="off", **shared)
 
     def dense(self) -> Problem:
         """The same product on the values that the codes stand for."""
-        a, b = self.a, self.dequantized()
         if self.kind != "fp8":
-            return self.with_operands(a, b)
-        wide = torch.promote_types(a.dtype, torch.float32)
-        a, b = round_to_fp8(a).to(wide), b.to(wide)
-        bias, alpha, c = (None if term is None else term.to(wide) for term in self[3:6])
-        return self._replace(bias=bias, alpha=alpha, c=c, out_dtype=None).with_operands(a, b)
+            return self.with_b(self.dequantized().to(self.a.dtype))
+        problem = self.with_b(self.dequantized())._replace(a=round_to_fp8(self.a), out_dtype=None)
+        return problem.map(lambda x: x.to(wide_dtype(self.a.dtype)))
 
 
-def product(op: str, a: Tensor, b: QuantizedWeight, terms: tuple[Any, Any, Any], *options: Any) -> Tensor:
-    """`terms` are bias, alpha and c; `options` are activation, slope, scale, beta and out_dtype."""
-    if (out := _shortcut(a, b, *terms, *options)) is not None:
+_SHARED_FIELDS = tuple(name for name in QuantizedProblem._fields if name in Problem._fields)
+
+
+def multiply(problem: Any) -> Tensor:
+    """A Problem whose b or b_up is a QuantizedWeight."""
+    if problem.offsets is not None:
+        return _grouped(problem)
+    if problem.b_up is not None:
+        return _gated(problem)
+    b = problem.b
+    codes, scales = b.forward()
+    if (out := _bypass(problem, codes, scales)) is not None:
         return out
-    check_weight(op, "b", a, b)
+    check_types(problem)
+    _check_weight(problem, "b")
     if len(b.shape) != 2:
-        raise ValueError(f"{op}: a quantised b must have shape [K, N], got {list(b.shape)}")
-    buffers: Any = b._buffers  # a module's attributes are slow to find
-    weight = (b.kind, b.group_size or 0, b.shape[1], b.requires_grad)
-    return quantized_matmul(a, buffers["codes"], buffers["scales"], *terms, *weight, *options, op)
+        raise ValueError(f"{problem.caller}: a quantised b must have shape [K, N], got {list(b.shape)}")
+    weight = {"codes": codes, "scales": scales, "kind": b.kind, "group_size": b.group_size or 0, "n": b.shape[1]}
+    shared = {name: getattr(problem, name) for name in _SHARED_FIELDS}
+    return quantized_matmul(*QuantizedProblem(wants_weight_gradient=b.requires_grad, **weight, **shared))
 
 
-def _shortcut(a: Any, b: Any, bias: Any, alpha: Any, c: Any, *options: Any) -> Tensor | None:
-    """The usual eager call, straight to the binding; None for one that is unusual or wrong, as in ops/_shortcut.py."""
-    if is_dynamo_compiling() or type(a) is not Tensor or a.is_cuda is not KERNEL.shortcut_is_cuda:
+def _bypass(problem: Any, codes: Tensor, scales: Tensor) -> Tensor | None:
+    """As `bypass` does for a dense product."""
+    a, b, bias, alpha, out_dtype = problem.a, problem.b, problem.bias, problem.alpha, problem.out_dtype
+    is_usual = problem.c is None and problem.scale == 1
+    if not is_usual or not compat.needs_no_dispatch(KERNEL.shortcut_is_cuda, a, scales, bias, alpha):
         return None
-    activation, slope, scale, _, out_dtype = options
-    codes, scales, shape = b._buffers["codes"], b._buffers["scales"], b.shape
-    is_usual = c is None and scale == 1 and a.dtype is b.dtype and a.shape[-1:] == shape[:-1]
-    if not is_usual or _is_any_autocast_enabled() or needs_autograd(a, scales, bias, alpha):
+    if a.dtype is not b.dtype or a.shape[-1:] != b.shape[:-1] or out_dtype not in (None, a.dtype, torch.float32):
         return None
-    weight = (codes, scales, KINDS.index(b.kind), b.group_size or 0, shape[1])
+    weight = (codes, scales, KINDS.index(b.kind), b.group_size or 0, b.shape[1])
     try:
-        if bias is None and activation == "none" and out_dtype is None:
+        if bias is None and problem.activation == "none" and out_dtype is None:
             return KERNEL.shortcut(a, *weight)
-        if out_dtype in (None, a.dtype, torch.float32):
-            return KERNEL.shortcut(a, *weight, bias, ACTIVATIONS[activation], out_dtype is torch.float32, alpha, slope)
-    except (RuntimeError, TypeError):
-        pass
-    return None
+        activation = ACTIVATIONS[problem.activation]
+        return KERNEL.shortcut(a, *weight, bias, activation, out_dtype is torch.float32, alpha, problem.slope)
+    except RuntimeError as error:
+        raise explained(error, problem.caller, a.device) from None
 
 
-def _is_autocast(a: Tensor) -> bool:
-    """As `autocast_dtype` decides it, in a way that every supported torch.compile can trace."""
-    is_enabled = _is_any_autocast_enabled() and not a.is_meta and torch.is_autocast_enabled(a.device.type)
-    return is_enabled and a.dtype in (*HALF_DTYPES, torch.float32)
+def _gated(problem: Problem) -> Tensor:
+    check_types(problem)
+    check_same_shape(problem)
+    dtype = autocast_dtype(problem.a) or problem.a.dtype
+    check_out_dtype(problem.caller, dtype, problem.out_dtype)
+    gate = multiply(problem.linear_part()._replace(activation=problem.activation))
+    return rounded_product(gate, multiply(problem.up_part()), problem.out_dtype or dtype)
 
 
-def product_dtype(a: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(a.device.type) if _is_autocast(a) else a.dtype
+def _grouped(problem: Problem) -> Tensor:
+    check_types(problem)
+
+    def values(name: str) -> Any:
+        weight: Any = getattr(problem, name)
+        if not isinstance(getattr(problem, name), PackedWeight):
+            return weight
+        _check_weight(problem, name)
+        found = weight.dequantize()
+        if weight.requires_grad and problem.a.requires_grad and not torch.compiler.is_compiling():
+            found.requires_grad_().register_hook(lambda _: _refuse_weight_gradient(problem.caller))
+        return found
+
+    return product(problem._replace(b=values("b"), b_up=values("b_up")))
 
 
-def check_weight(op: str, name: str, a: Tensor, b: QuantizedWeight) -> None:
+def _check_weight(problem: Problem, name: str) -> None:
+    op, a, b = problem.caller, problem.a, getattr(problem, name)
     if isinstance(a, torch.fx.Proxy):
         return
     if a.dim() > 0 and a.shape[-1] != b.shape[-2]:
-        raise ValueError(
-            f"{op}: {name} must have {a.shape[-1]} rows to match a of shape {list(a.shape)}, got {list(b.shape)}"
-        )
-    if a.dtype != b.dtype and not _is_autocast(a):
+        expected = f"{a.shape[-1]} rows to match a of shape {list(a.shape)}"
+        raise ValueError(f"{op}: {name} must have {expected}, got {list(b.shape)}")
+    if a.dtype != b.dtype and not autocast_dtype(a):
         raise TypeError(f"{op}: {name} must have dtype {a.dtype} like a, got {b.dtype}; use {name}.to({a.dtype})")
 
 
 def _check(problem: QuantizedProblem) -> tuple[int, ...]:
-    a, codes, scales = problem[:3]
-    op, k = problem.caller, a.shape[-1] if a.dim() else 0
-    shape = check(problem.with_operands(a, torch.empty_strided((k, problem.n), (0, 0), dtype=a.dtype, device=a.device)))
+    op, a, codes, scales = problem.caller, problem.a, problem.codes, problem.scales
+    k, n = a.shape[-1] if a.dim() else 0, problem.n
+    shape = check(problem.with_b(torch.empty_strided((k, n), (0, 0), dtype=a.dtype, device=a.device)))
     check_operand(op, "b", codes, (torch.uint8,), a.device)
-    check_operand(op, "b", scales, (torch.int32 if problem.kind == "fp8" else a.dtype,), a.device)
+    check_operand(op, "b", scales, (torch.int32,) if problem.kind == "fp8" else FLOAT_DTYPES, a.device)
     is_known = problem.kind in KINDS and problem.group_size in (0, *GROUP_SIZES)
-    if not is_known or (codes.shape, scales.shape) != packed_shapes(problem.kind, problem.group_size, k, problem.n):
-        raise ValueError(
-            f"{op}: b's codes and scales are not those of a packed {problem.kind} weight [{k}, {problem.n}]"
-        )
+    if not is_known or (codes.shape, scales.shape) != packed_shapes(problem.kind, problem.group_size, k, n):
+        raise ValueError(f"{op}: b's codes and scales are not those of a packed {problem.kind} weight [{k}, {n}]")
     return shape
-
-
-def _by_definition(problem: QuantizedProblem) -> Tensor:
-    return fused_matmul(*problem.dense()).to(problem.out_dtype or problem.a.dtype)
 
 
 def _is_hopper(device: torch.device) -> bool:
@@ -136,13 +154,12 @@ def _is_hopper(device: torch.device) -> bool:
 def _trial(device: torch.device) -> None:
     a, b, bias, alpha = Case(20, 72, 200, torch.bfloat16).build(device)[:4]
     for kind in KINDS:
-        weight = quantize(b, kind)
-        options = (kind, 128, 72, False, "prelu", 0.0, 1.0, 1.0, None, "matmul_prelu")
-        problem = QuantizedProblem(a, weight.codes, weight.scales, bias, alpha, None, *options)
+        codes, scales = pack(kind, 128, *encode(b, kind, 128))
+        problem = QuantizedProblem(a, codes, scales, bias, alpha, None, kind, 128, 72, activation="prelu")
         expected = reference(dense := problem.dense())
         # The fp8 tensor cores keep only about 14 bits of a group's sum, and so get TF32's allowance of 2^-9.
         bound = error_bound(dense, expected, tf32=kind == "fp8")
-        assert_within(_compute(*problem) if _is_hopper(device) else _by_definition(problem), expected, bound)
+        assert_within(_compute(problem) if _is_hopper(device) else product(dense), expected, bound)
 
 
 class _HopperKernel(Kernel):
@@ -155,47 +172,29 @@ class _HopperKernel(Kernel):
 KERNEL = _HopperKernel("quantized_matmul", backends=("cuda",), trial=_trial, shortcut="quantized_matmul_shortcut")
 
 
-def _compute(*arguments: Any) -> Tensor:
-    a, codes, scales, bias, alpha, c, kind, group_size, n, _, activation, slope, scale, beta, out_dtype, op = arguments
-    # The binding makes its own cheap checks of the tensors; whatever it refuses is checked here below.
-    if c is not None or out_dtype is not None or kind not in KINDS or activation not in ACTIVATIONS:
-        shape = _check(QuantizedProblem._make(arguments))
-        c = None if c is None else c.expand(shape)
-    options = (
-        KINDS.index(kind),
-        group_size,
-        n,
-        ACTIVATIONS[activation],
-        slope,
-        scale,
-        beta,
-        out_dtype is torch.float32,
-    )
-    try:
-        out = KERNEL.run(op, a, a, codes, scales, bias, alpha, c, *options) if a.dtype in HALF_DTYPES else None
-    except RuntimeError:
-        _check(QuantizedProblem._make(arguments))
-        raise
-    if out is not None:
-        return out
-    problem = QuantizedProblem._make(arguments)
-    _check(problem)
-    if a.dtype == torch.float32 and a.device.type in SERVING:
+def _compute(problem: QuantizedProblem) -> Tensor:
+    op, a, shape = problem.caller, problem.a, _check(problem)
+    if a.dtype in HALF_DTYPES and problem.scales.dtype in (a.dtype, torch.int32):
+        c = None if problem.c is None or problem.beta == 0 else problem.c.expand(shape)
+        tensors = (a, problem.codes, problem.scales, problem.bias, problem.alpha, c)
+        weight = (KINDS.index(problem.kind), problem.group_size, problem.n)
+        epilogue = (ACTIVATIONS[problem.activation], problem.slope, problem.scale, problem.beta)
+        if (out := KERNEL.run(op, a, *tensors, *weight, *epilogue, problem.out_dtype is torch.float32)) is not None:
+            return out
+    elif a.dtype != torch.float64 and a.device.type in SERVING:
         fall_back(op, "the kernels for quantised weights take float16 and bfloat16; cast a and b to one of those")
-    return _by_definition(problem)
+    return product(problem.dense()).to(problem.out_dtype or a.dtype)
 
 
-def _fake(*arguments: Any) -> Tensor:
-    problem = QuantizedProblem._make(arguments)
+def _fake(problem: QuantizedProblem) -> Tensor:
     return empty_result(problem.a, _check(problem), problem.out_dtype, False)
 
 
-def _autocast(a: Tensor, codes: Tensor, scales: Tensor, *rest: Any) -> tuple[Any, ...]:
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(autocast_dtype(tensor) or tensor.dtype)
-
-    terms = [x if x is None or x.dtype == torch.float32 else cast(x) for x in rest[:3]]
-    return cast(a), codes, cast(scales), *terms, *rest[3:]
+def _autocast(problem: QuantizedProblem) -> QuantizedProblem:
+    terms = {name: cast_term(getattr(problem, name)) for name in ("bias", "alpha", "c")}
+    # Scales may be too small for float16. Left as they are, they have the weight dequantised first.
+    scales = problem.scales if autocast_dtype(problem.scales) == torch.float16 else cast_operand(problem.scales)
+    return problem._replace(a=cast_operand(problem.a), scales=scales, **terms)
 
 
 def _setup_context(ctx: Any, arguments: tuple[Any, ...], out: Tensor) -> None:
@@ -205,32 +204,28 @@ def _setup_context(ctx: Any, arguments: tuple[Any, ...], out: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Gradients pass straight through fp8's rounding of a. Nothing large is kept, so z is computed again."""
-    problem, wants = QuantizedProblem(*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad
-    if problem.wants_weight_gradient or wants[2]:
-        refuse_weight_gradient(problem.caller)
-    a, _, _, bias, alpha, c = problem[:6]
-    activation, saved = problem.activation, None
-    with torch._C._DisableAutocast():
-        if activation in _definition.NEEDS_PREACTIVATION:
-            saved = quantized_matmul(*problem._replace(alpha=None, activation="none"))
-        elif activation != "none":
-            saved = quantized_matmul(*problem)
-        dz_dtype = a.dtype if c is None else torch.promote_types(a.dtype, c.dtype)
-        bias_dtype = bias.dtype if bias is not None and wants[3] else None
-        options = (activation, problem.slope, False, dz_dtype, bias_dtype, wants[4])
-        dz, dbias, dalpha = epilogue_gradients(grad, None, saved, alpha, *options)
-        da = None
-        if wants[0]:
-            da = fused_matmul(*Problem(dz.to(a.dtype), problem.dequantized().to(a.dtype).t(), scale=problem.scale))
-    dc = (dz * problem.beta).sum_to_size(c.shape) if c is not None and wants[5] else None
-    return da, None, None, dbias, dalpha, dc, *[None] * len(ctx.options)
+    problem, needs = QuantizedProblem(*ctx.saved_tensors, *ctx.options), QuantizedProblem(*ctx.needs_input_grad)
+    if problem.wants_weight_gradient or needs.scales:
+        _refuse_weight_gradient(problem.caller)
+    wanted = NO_GRADIENTS._replace(a=needs.a, bias=needs.bias, alpha=needs.alpha, c=needs.c)
+    with compat.autocast_off():
+        dense = problem.with_b(problem.dequantized().to(problem.a.dtype) if needs.a else None)
+        again = problem._replace(alpha=None, activation="none") if dense.needs_preactivation() else problem
+        kept = [] if problem.activation == "none" else [quantized_matmul(*again)]
+    forward = Forward(dense, kept, *Forward.describe(dense._replace(b=problem.codes)))
+    found = derivatives.gradients(forward, wanted, grad)
+    return tuple(getattr(found, name, None) for name in QuantizedProblem._fields)
 
 
-def refuse_weight_gradient(op: str) -> None:
+def _refuse_weight_gradient(op: str) -> None:
     raise RuntimeError(
         f"{op}: a quantised weight has no gradient, but b was made from a tensor that requires one. To train only the "
         "rest of the model, quantise b.detach() or call b.requires_grad_(False)"
     )
+
+
+def _in_standard_ops(problem: QuantizedProblem) -> Tensor:
+    return transforms.in_standard_ops(problem.dense())[0].to(problem.out_dtype or problem.a.dtype)
 
 
 quantized_matmul = define(
@@ -239,7 +234,10 @@ quantized_matmul = define(
     "ScalarType? out_dtype, str caller) -> Tensor",
     _compute,
     _fake,
+    spec=QuantizedProblem,
     setup_context=_setup_context,
     backward=_backward,
     autocast=_autocast,
+    standard=_in_standard_ops,
+    flops=lambda problem: 2 * math.prod(_check(problem)) * problem.a.shape[-1],
 )

@@ -4,14 +4,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._matmul.spec import FLOAT_DTYPES, check_operand, check_tensor
-from .codes import decode_fp8, decode_integers, encode_fp8, encode_integers
-from .packing import BITS, KINDS, group_count, pack_fp8, pack_integers, packed_shapes, unpack_fp8, unpack_integers
+from .._core.checks import FLOAT_DTYPES, check_operand, check_tensor
+from .._matmul.spec import PackedWeight
+from .codes import dequantize, encode, integers_in_float16
+from .packing import BITS, GROUP_SIZES, KINDS, group_count, pack, packed_shapes, unpack_integers
+from .product import multiply
 
 FORMAT_VERSION = 1
-GROUP_SIZES = (32, 64, 128)
+HEADER = "_extra_state"
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _STORED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # a saved weight holds an index
 
@@ -26,13 +28,12 @@ def quantize(b: Tensor, kind: str, group_size: int | None = 128) -> "QuantizedWe
     size = _check_format("quantize", "b", b, kind, group_size)
     values = _side_by_side(b.detach())
     _require(values.isfinite(), "quantize: b must be finite, but it has a NaN or an infinity")
-    unpacked = encode_fp8(values, size) if kind == "fp8" else encode_integers(values, kind, size)
-    weight = QuantizedWeight._packed("quantize", kind, size, b.shape, b.dtype, *unpacked)
+    weight = QuantizedWeight._packed("quantize", kind, size, b.shape, b.dtype, *encode(values, kind, size))
     weight.requires_grad = b.requires_grad and torch.is_grad_enabled()
     return weight
 
 
-class QuantizedWeight(nn.Module):
+class QuantizedWeight(PackedWeight):
     """A packed weight. As an attribute of a module, it moves, casts and saves with that module.
 
     The constructor makes one of zeros, for `load_state_dict` to fill; see also `ops.quantize` and `from_codes`.
@@ -54,13 +55,14 @@ class QuantizedWeight(nn.Module):
         like = torch.empty(shape, dtype=dtype, device="meta")
         check_operand("QuantizedWeight", "the weight", like, FLOAT_DTYPES, like.device)
         self.group_size = _check_format("QuantizedWeight", "the weight", like, kind, group_size) or None
-        self.shape, self.kind, self.dtype = tuple(like.shape), kind, like.dtype
+        self.shape, self.kind, self._dtype = tuple(like.shape), kind, like.dtype
         # Whether it was made from a tensor that wanted a gradient. If so, backward passes refuse to run.
         self.requires_grad = False
         code_shape, scale_shape = packed_shapes(*self._layout())
         self.register_buffer("codes", torch.zeros(code_shape, dtype=torch.uint8, device=device))
         scale_dtype = torch.int32 if kind == "fp8" else like.dtype
         self.register_buffer("scales", torch.zeros(scale_shape, dtype=scale_dtype, device=device))
+        self._register_header()
 
     @classmethod
     def from_codes(
@@ -98,18 +100,27 @@ class QuantizedWeight(nn.Module):
         levels = 2 ** BITS[kind]
         zeros = codes.new_full(expected, levels // 2, dtype=torch.int32) if zeros is None else zeros.detach()
         check_operand(op, "zeros", zeros, (*_INTEGER_DTYPES, *FLOAT_DTYPES), codes.device)
-        for name, tensor, top in (("codes", codes, levels - 1), ("zeros", zeros, levels)):
-            values = tensor.float()
-            _require(values == values.round().clamp(0, top), f"{op}: {name} must be whole numbers from 0 to {top}")
+        for name, values in (("codes", codes.float()), ("zeros", zeros.float())):
+            hint = f"; after adding 1 to GPTQ's, take them modulo {levels}" if name == "zeros" else ""
+            is_valid = values == values.round().clamp(0, levels - 1)
+            _require(is_valid, f"{op}: {name} must be whole numbers from 0 to {levels - 1}{hint}")
         unpacked = _side_by_side(codes).to(torch.uint8), scales, _side_by_side(zeros).to(dtype)
         return cls._packed(op, kind, size, shape, dtype, *unpacked)
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> "QuantizedWeight":
         """The weight that was saved under `prefix`, such as "layers.0.weight.", on the device of its codes."""
-        shape, kind, group_size, dtype = _read_header(state[f"{prefix}_extra_state"])
-        weight = cls(shape, kind, group_size, dtype=dtype, device=state[f"{prefix}codes"].device)
-        weight.load_state_dict({name: state[prefix + name] for name in ("codes", "scales", "_extra_state")})
+        header, codes, scales = (state[prefix + name] for name in (HEADER, "codes", "scales"))
+        shape, kind, group_size, dtype = _read_header(header)
+        # Nothing is allocated on the header's word alone.
+        expected, found = packed_shapes(*_layout(shape, kind, group_size)), (tuple(codes.shape), tuple(scales.shape))
+        if found != expected:
+            raise ValueError(
+                f"{prefix or 'QuantizedWeight'}: the header describes a {kind} weight {list(shape)}, whose codes and "
+                f"scales have shapes {expected}, got {found}"
+            )
+        weight = cls(shape, kind, group_size, dtype=dtype, device=codes.device)
+        weight.load_state_dict({HEADER: header, "codes": codes, "scales": scales})
         return weight
 
     @classmethod
@@ -117,23 +128,34 @@ class QuantizedWeight(nn.Module):
         cls, op: str, kind: str, size: int, shape: torch.Size, dtype: torch.dtype, *unpacked: Any
     ) -> "QuantizedWeight":
         weight = cls(shape, kind, size or None, dtype=dtype, device="meta")
+        weight.codes, weight.scales = pack(kind, size, *unpacked)
+        weight._register_header()
         if kind == "fp8":
-            weight.codes, weight.scales = pack_fp8(size, *unpacked)
-            largest = weight.dequantize()
+            _require(weight.dequantize().isfinite(), f"{op}: the weight is too large to be quantised in {dtype}")
         else:
-            weight.codes, weight.scales = pack_integers(kind, size, *unpacked)
-            # The kernels also decode the codes that pad a weight, and hold bfloat16 scales at 64 times their size.
-            largest = unpacked[1] * (2 ** BITS[kind] if dtype == torch.float16 else 256)
-        _require(largest.isfinite(), f"{op}: the weight is too large to be quantised in {dtype}")
+            _check_scales(op, kind, unpacked[1], dtype)
         return weight
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Loaders may replace the scales of an integer weight by those of another dtype."""
+        return self._dtype if self.kind == "fp8" else self._buffers["scales"].dtype  # type: ignore[union-attr]
 
     @property
     def device(self) -> torch.device:
         return self.codes.device
 
+    def forward(self) -> tuple[Any, Any]:
+        """The codes and scales. The products ask here, since offloaders fetch a module's tensors around this method."""
+        return self._buffers["codes"], self._buffers["scales"]
+
+    def multiply(self, problem: Any) -> Tensor:
+        return multiply(problem)
+
     def dequantize(self) -> Tensor:
         """The values that the products multiply by."""
-        values = dequantize(self.codes, self.scales, *self._layout()).to(self.dtype)
+        codes, scales = self.forward()
+        values = dequantize(codes, scales, *self._layout()).to(self.dtype)
         return values if len(self.shape) == 2 else values.unflatten(1, self.shape[::2]).transpose(0, 1)
 
     def requires_grad_(self, requires_grad: bool = True) -> "QuantizedWeight":
@@ -150,34 +172,61 @@ class QuantizedWeight(nn.Module):
         return torch.tensor([*header, *self.shape], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        if self.kind != "fp8":
-            self.dtype = self.scales.dtype  # which `assign=True` may have changed
+        """The header was checked before anything was loaded."""
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        header = state.get(f"{prefix}_extra_state")
+    def _register_header(self) -> None:
+        """It is a buffer too, for the loaders that know nothing but parameters and buffers."""
+        self.register_buffer(HEADER, self.get_extra_state().to(self.device))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "dtype" in state:  # as version 0.1.0 pickled it
+            self._dtype = vars(self).pop("dtype")
+            self._register_header()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *arguments: Any) -> None:
+        header, codes, scales = (state.get(prefix + name) for name in (HEADER, "codes", "scales"))
         own = (self.shape, self.kind, self.group_size)
         if header is not None and (saved := _read_header(header)[:3]) != own:
             raise ValueError(f"{prefix or 'QuantizedWeight'}: expected shape, kind and group size {own}, got {saved}")
-        super()._load_from_state_dict(state, prefix, *arguments)
+        fits = (
+            codes is not None and scales is not None and (codes.shape, scales.shape) == packed_shapes(*self._layout())
+        )
+        if fits and not metadata.get("assign_to_params_buffers"):
+            state[f"{prefix}codes"], state[f"{prefix}scales"] = self._ready_for(self.dtype, codes, scales)
+        super()._load_from_state_dict(state, prefix, metadata, *arguments)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedWeight":
-        self.dtype = convert(self.codes.new_empty(0, dtype=self.dtype)).dtype
+        dtype = convert(self.codes.new_empty(0, dtype=self.dtype)).dtype
+        self.codes, self.scales = self._ready_for(dtype, self.codes, self.scales)
+        self._dtype = dtype
         return super()._apply(convert, recurse)
 
+    def _ready_for(self, dtype: torch.dtype, codes: Any, scales: Any) -> tuple[Tensor, Tensor]:
+        """Codes and scales that survive a cast to `dtype`. Only float16 lacks the range of the others."""
+        if dtype != torch.float16 or scales.dtype in (dtype, torch.int32) or scales.is_meta:
+            return codes, scales
+        kind, group_size, k, n = self._layout()
+        unpacked = unpack_integers(kind, group_size, k, n, codes, scales)
+        _check_scales("QuantizedWeight", kind, unpacked[1], dtype)
+        return pack(kind, group_size, *integers_in_float16(kind, group_size, *unpacked))
+
     def _layout(self) -> tuple[str, int, int, int]:
-        """The kind, group size, K and N of the packed matrix."""
-        columns = self.shape[-1] * (self.shape[0] if len(self.shape) == 3 else 1)
-        return self.kind, self.group_size or 0, self.shape[-2], columns
+        return _layout(self.shape, self.kind, self.group_size)
 
 
 torch.serialization.add_safe_globals([QuantizedWeight])
 
 
-def dequantize(codes: Tensor, scales: Tensor, kind: str, group_size: int, k: int, n: int) -> Tensor:
-    """[K, N], in float32 for fp8."""
-    if kind == "fp8":
-        return decode_fp8(*unpack_fp8(k, n, codes, scales), 32)
-    return decode_integers(*unpack_integers(kind, group_size, k, n, codes, scales), group_size)
+def _layout(shape: tuple[int, ...], kind: str, group_size: int | None) -> tuple[str, int, int, int]:
+    """The kind, group size, K and N of the packed matrix."""
+    return kind, group_size or 0, shape[-2], shape[-1] * (shape[0] if len(shape) == 3 else 1)
+
+
+def _check_scales(op: str, kind: str, scales: Tensor, dtype: torch.dtype) -> None:
+    # The kernels also decode the codes that pad a weight, and hold bfloat16 scales at 64 times their size.
+    largest = scales.to(dtype) * (2 ** BITS[kind] if dtype == torch.float16 else 256)
+    _require(largest.isfinite(), f"{op}: the weight is too large to be quantised in {dtype}")
 
 
 def _side_by_side(matrices: Tensor) -> Tensor:
@@ -207,6 +256,12 @@ def _read_header(header: Tensor) -> tuple[tuple[int, ...], str, int | None, torc
     fields = header.tolist() if header.dtype == torch.int64 and header.dim() == 1 else []
     if fields and fields[0] > FORMAT_VERSION:
         raise ValueError(f"this quantised weight has format version {fields[0]}; upgrade fusedops to open it")
-    if len(fields) not in (6, 7) or fields[0] < 1 or fields[1] not in range(3) or fields[3] not in range(4):
+    is_whole = len(fields) in (6, 7) and fields[0] >= 1 and min(fields) >= 0
+    if (
+        not is_whole
+        or fields[1] >= len(KINDS)
+        or fields[2] not in (0, *GROUP_SIZES)
+        or fields[3] >= len(_STORED_DTYPES)
+    ):
         raise ValueError(f"a quantised weight's _extra_state must be the int64 header that was saved, got {header}")
     return tuple(fields[4:]), KINDS[fields[1]], fields[2] or None, _STORED_DTYPES[fields[3]]

@@ -10,7 +10,7 @@ from matmul_cases import Case, assert_accurate
 from torch.profiler import profile
 
 import ops
-from ops._matmul import operator as _fused_matmul
+from ops._core.checks import ACTIVATIONS
 from ops._matmul.operator import fused_matmul
 from ops._matmul.spec import Problem
 from ops._native import backends as _backends
@@ -160,7 +160,7 @@ def test_the_check_waits_for_the_end_of_graph_capture(untried, monkeypatch):
 
 
 def test_a_wrong_kernel_is_caught_every_time(untried, monkeypatch):
-    monkeypatch.setitem(_fused_matmul.ACTIVATIONS, "prelu", _fused_matmul.ACTIVATIONS["relu"])
+    monkeypatch.setitem(ACTIVATIONS, "prelu", ACTIVATIONS["relu"])
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"failed its first-use check.*elements are wrong"):
             ops.matmul(torch.eye(2), torch.eye(2))

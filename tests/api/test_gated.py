@@ -14,6 +14,8 @@ import ops
 from ops import planner
 from ops._matmul.accuracy import assert_within
 from ops._matmul.cases import LAYOUTS, lay_out
+from ops._matmul.operator import with_preactivation
+from ops._matmul.spec import Problem
 
 
 @pytest.fixture
@@ -146,7 +148,7 @@ def test_every_plan(m, n, k, layout, dtype):
     for plan in list(plans_with_each_option()):
         with planner.force_plan(plan):
             assert_gated(ops.matmul_gated_silu(*operands), *operands)
-            out, z, up = torch.ops.fusedops.matmul_gated_silu_with_products(*operands, None)
+            out, z, up = with_preactivation(*Problem(*operands[:2], activation="silu", b_up=operands[2]))
         assert_gated(out, *operands)
         assert_within(z, *expected_and_bound(a, b_gate))
         assert_within(up, *expected_and_bound(a, b_up))

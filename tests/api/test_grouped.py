@@ -14,9 +14,9 @@ from llm_support import (
 
 import ops
 from ops import planner
+from ops._matmul import groups
 from ops._matmul.accuracy import assert_within
 from ops._matmul.cases import LAYOUTS, lay_out
-from ops._matmul.grouped import definition
 from ops._matmul.reference import activate
 
 ROWS = 300
@@ -173,10 +173,10 @@ def test_second_derivatives(gated):
 def test_the_definition_for_accelerators_agrees_and_reads_nothing(rows, offsets):
     a, b, right = (torch.randn(shape, dtype=torch.float64) for shape in ((rows, 5), (4, 5, 6), (rows, 6)))
     ends = int32(offsets, a)
-    torch.testing.assert_close(definition.product_by_tiles(a, b, ends), by_loop(a, b, offsets))
+    torch.testing.assert_close(groups.product_by_tiles(torch.matmul, a, b, ends), by_loop(a, b, offsets))
     outer = torch.stack([a[begin:end].t() @ right[begin:end] for begin, end in spans(offsets, rows)])
-    torch.testing.assert_close(definition.outer_by_tiles(a, right, ends), outer)
-    assert definition.product(a.to("meta"), b.to("meta"), ends.to("meta"), a.dtype).shape == (rows, 6)
+    torch.testing.assert_close(groups.outer_by_tiles(torch.matmul, a, right, ends), outer)
+    assert groups.product(torch.matmul, a.to("meta"), b.to("meta"), ends.to("meta")).shape == (rows, 6)
 
 
 def test_autocast(make, device):

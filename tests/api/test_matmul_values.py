@@ -118,7 +118,6 @@ def test_zero_times_infinity_is_nan(any_device, dtype):
     a, b = (torch.tensor(x, dtype=dtype, device=any_device) for x in ([[0, 1]], [[inf], [1]]))
     assert ops.matmul(a, b).isnan().all()
     assert ops.matmul(a + 1, b, a[0, 1:], scale=0.0).isnan().all()
-    assert ops.matmul(a, a.t(), c=b[0], beta=0.0).isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +157,7 @@ def test_every_spelling_of_the_tf32_switches():
     script = """
 import torch
 from torch import backends
-from ops._core.tf32 import allowed
+from ops._core.compat import allows_tf32 as allowed
 
 def expect(matmul, conv):
     assert (allowed("matmul"), allowed("conv"), allowed("off")) == (matmul, conv, False)

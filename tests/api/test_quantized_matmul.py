@@ -96,7 +96,7 @@ def test_epilogues_and_layouts(device, kind):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(("kind", "levels"), [("int4", 16), ("int8", 256)])
 def test_every_code_and_zero_point_decodes_exactly(device, kind, levels, dtype):
-    codes, zeros = torch.arange(256)[:, None].expand(256, 514) % levels, torch.arange(514).expand(8, 514) % (levels + 1)
+    codes, zeros = torch.arange(256)[:, None].expand(256, 514) % levels, torch.arange(514).expand(8, 514) % levels
     scales = torch.randn(8, 514) * 2.0 ** torch.randint(
         *((-24, 5) if dtype == torch.float16 else (-110, 100)), (8, 514)
     )

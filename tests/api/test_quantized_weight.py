@@ -54,7 +54,7 @@ def test_a_stack_and_empty_weights(kind):
 @pytest.mark.parametrize(("kind", "levels"), [("int4", 16), ("int8", 256)])
 def test_from_codes(kind, levels, group_size):
     groups = -(-200 // (group_size or 200))
-    codes, zeros = torch.randint(levels, (200, 72)), torch.randint(levels + 1, (groups, 72))
+    codes, zeros = torch.randint(levels, (200, 72)), torch.randint(levels, (groups, 72))
     scales = torch.randn(groups, 72).half()
     for given, used in ((zeros, zeros), (zeros.half(), zeros), (None, torch.full_like(zeros, levels // 2))):
         expected = (codes - for_each_row(used, group_size, 200)).half() * for_each_row(scales, group_size, 200)

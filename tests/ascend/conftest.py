@@ -2,7 +2,6 @@ import pytest
 from ascend_emulation import EmulatedBackend, Emulator
 from host_backend import serving_cpu
 
-from ops._matmul import epilogue_backward as _epilogue_backward
 from ops._native.ascend import binding, product
 from ops._native.backends import SERVING
 
@@ -14,7 +13,6 @@ def emulator(monkeypatch, tmp_path):
     monkeypatch.setattr(binding, "kernels", emulator)
     monkeypatch.setattr(product, "_launches", {})
     monkeypatch.setattr(binding, "chip_of", lambda device: emulator.chip)
-    monkeypatch.setattr(_epilogue_backward, "SERVING", {})  # as on an NPU, where this pass is PyTorch's
     monkeypatch.setenv("FUSEDOPS_REQUIRE_NATIVE", "1")
     with serving_cpu(EmulatedBackend()):
         yield emulator

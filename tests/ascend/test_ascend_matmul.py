@@ -12,10 +12,11 @@ from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
 
 import ops
 from ops import tiling
+from ops._core.checks import ACTIVATIONS
 from ops._matmul.accuracy import assert_within
 from ops._matmul.cases import LAYOUTS
 from ops._matmul.operator import fused_matmul
-from ops._matmul.spec import ACTIVATIONS, Problem
+from ops._matmul.spec import Problem
 from ops._native.ascend import product
 from ops._native.ascend.arguments import MatmulArguments
 

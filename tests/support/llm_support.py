@@ -27,15 +27,9 @@ def is_hopper(device):
 
 def expected_and_bound(a, b, bias=None, activation="none", b_up=None):
     """activation(a @ b + bias) * (a @ b_up) in float64, and how far the accuracy promise lets a result be from it."""
-    gate = Problem(a, b, bias, activation=activation)
-    expected = reference(gate)
-    bound = error_bound(gate, expected)
-    if b_up is None:
-        return expected, bound
-    up = reference(Problem(a, b_up))
-    up_bound = error_bound(Problem(a, b_up), up)
-    bound = bound * (up.abs() + up_bound) + (expected.abs() * up_bound) + (expected * up).abs() * 2**-23
-    return expected * up, bound.nan_to_num(0, 0)
+    problem = Problem(a, b, bias, activation=activation, b_up=b_up)
+    expected = reference(problem)
+    return expected, error_bound(problem, expected)
 
 
 def assert_gated(out, a, b_gate, b_up):

@@ -1,4 +1,4 @@
-"""The grouped products in PyTorch's own ops. Only on the CPU are the offsets read by the host."""
+"""Groups of rows in PyTorch's own ops. Only on the CPU are the offsets read by the host."""
 
 from itertools import pairwise
 
@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._core.registration import is_plain_eager
+from .._core.compat import Function, is_plain_eager
+from .._core.tensors import wide_dtype
 
 
 def borders(offsets: Tensor, rows: int) -> Tensor:
@@ -21,6 +22,11 @@ def group_of(positions: Tensor, ends: Tensor) -> Tensor:
     return (
         torch.searchsorted(ends, positions, right=True) if is_plain_eager(ends) else (positions[:, None] >= ends).sum(1)
     )
+
+
+def group_of_each_row(offsets: Tensor, rows: int) -> Tensor:
+    """The number of groups stands for the rows after the last."""
+    return group_of(torch.arange(rows, device=offsets.device), borders(offsets, rows)[1:])
 
 
 def gather(a: Tensor, row_index: Tensor | None) -> Tensor:
@@ -61,32 +67,30 @@ class Tiles:
         return gather(tiles.flatten(0, 1), self._slot_of_row)
 
 
-def product_by_tiles(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+def product_by_tiles(multiply: Function, a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     tiles = Tiles(offsets, a.shape[0])
-    return tiles.join(tiles.cut(a) @ b[tiles.group])
+    return tiles.join(multiply(tiles.cut(a), b[tiles.group]))
 
 
-def outer_by_tiles(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+def outer_by_tiles(multiply: Function, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     tiles = Tiles(offsets, left.shape[0])
-    return scatter_add(tiles.cut(left).mT @ tiles.cut(right), tiles.group, offsets.shape[0])
+    return scatter_add(multiply(tiles.cut(left).mT, tiles.cut(right)), tiles.group, offsets.shape[0])
 
 
-def product(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each group's rows of a by its matrix of b, computed in `dtype`; zeros after the last group."""
+def product(multiply: Function, a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """Each group's rows of a by its matrix of b; zeros after the last group."""
     if not a.is_cpu:
-        return product_by_tiles(a.to(dtype), b.to(dtype), offsets)
-    out = a.new_zeros(len(a), b.shape[-1], dtype=dtype)
-    for matrix, rows in zip(b, _slices(offsets, len(a)), strict=True):
-        if rows.start < rows.stop:
-            out[rows] = a[rows].to(dtype) @ matrix.to(dtype)
-    return out
+        return product_by_tiles(multiply, a, b, offsets)
+    slices = _slices(offsets, len(a))
+    parts = [multiply(a[rows], matrix) for matrix, rows in zip(b, slices, strict=True) if rows.start < rows.stop]
+    return torch.cat([*parts, a.new_zeros(len(a) - slices[-1].stop, b.shape[-1], dtype=wide_dtype(a.dtype))])
 
 
-def outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+def outer(multiply: Function, left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     """left.t() @ right over each group's rows."""
     if not left.is_cpu:
-        return outer_by_tiles(left, right, offsets)
-    return torch.stack([left[rows].t() @ right[rows] for rows in _slices(offsets, len(left))])
+        return outer_by_tiles(multiply, left, right, offsets)
+    return torch.stack([multiply(left[rows].t(), right[rows]) for rows in _slices(offsets, len(left))])
 
 
 def _slices(offsets: Tensor, rows: int) -> list[slice]:

@@ -1,0 +1,49 @@
+"""The one autocast rule: what is multiplied takes autocast's dtype, and what is added may stay float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import compat
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast would give the tensor for a matrix product; None if it would leave it alone."""
+    is_enabled = compat.is_autocast_on() and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+    is_eligible = is_enabled and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(tensor.device.type) if is_eligible else None
+
+
+def cast_operand(x: Any) -> Any:
+    """As in PyTorch's own layers, a parameter is cast once in an autocast region, however often it is used."""
+    dtype = autocast_dtype(x) if isinstance(x, Tensor) else None
+    if dtype is None or dtype == x.dtype:
+        return x
+    is_cached = x.requires_grad and x.dtype == torch.float32 and torch.is_autocast_cache_enabled()
+    if not is_cached or not compat.is_plain_eager(x) or compat.is_forward_ad_on():
+        return x.to(dtype)
+    base = compat.view_base(x)
+    if base is None:
+        return compat.autocast_cached(x, dtype) if x.is_leaf else x.to(dtype)
+    # Such as weight.t(), or one half of a gated layer's weight.
+    if base.is_leaf and base.dtype == x.dtype and base.is_contiguous() and 2 * x.numel() >= base.numel():
+        return _view_of_cast(x, base, compat.autocast_cached(base, dtype).detach())
+    return x.to(dtype)
+
+
+def cast_term(x: Any) -> Any:
+    """A float32 bias costs no cast and loses nothing."""
+    return cast_operand(x) if isinstance(x, Tensor) and x.dtype != torch.float32 else x
+
+
+def _same_view(_: Any, view: Tensor, base: Tensor, cast: Tensor) -> Tensor:
+    return cast.as_strided(view.shape, view.stride(), view.storage_offset() - base.storage_offset())
+
+
+# The gradient goes to the view itself, which may have hooks or be asked for. Autograd restores its dtype.
+_view_of_cast = compat.autograd_apply(
+    "Autocast",
+    forward=_same_view,
+    backward=lambda _, grad: (grad, None, None),
+)

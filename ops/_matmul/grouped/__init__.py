@@ -1,1 +1,0 @@
-"""The grouped product of mixtures of experts."""
