@@ -8,6 +8,7 @@ from importlib import import_module
 COMMANDS = {
     "info": ("._cli.info", "show which backends were built, which is live, and the plan for a problem"),
     "check": ("._cli.check", "run the ops on this machine's device against float64"),
+    "run": ("._cli.run", "run a program with its float32 products on our kernels"),
     "bench": (".bench.command", "time the ops beside their peers"),
     "tune": (".tuning.command", "find the fastest plans for your shapes and save them"),
 }

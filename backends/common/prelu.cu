@@ -1,5 +1,5 @@
-// Bias and PReLU. Bias and slopes repeat along memory with a period of channels * inner elements, so a thread takes
-// packs that lie whole periods apart and reads them once for all. That holds for any memory format and any sizes.
+// Bias and PReLU, for any memory format and any sizes. Bias and slopes repeat along memory with a period of
+// channels * inner elements, so where there are enough periods a thread takes packs that share them.
 #include <numeric>
 
 #include "activations.cuh"
@@ -17,6 +17,7 @@ constexpr int kDepth = 4;  // packs that a thread has in flight
 struct Arguments {
   PReluProblem problem;
   int64_t count, spacing;  // elements in all, and from one of a thread's packs to the next
+  bool is_periodic;        // the spacing is a whole number of periods
   WideDivisor inner, channels;
 };
 
@@ -54,9 +55,6 @@ __global__ __launch_bounds__(kThreads) void prelu_kernel(const Arguments argumen
   constexpr int kWidth = kPackWidth<T>;
   const PReluProblem& problem = arguments.problem;
   const int64_t first = (block_index() * kThreads + threadIdx.x) * kWidth;
-  int64_t position = first;
-  int64_t channel = arguments.inner.take(position);
-  arguments.channels.take(channel);
   wait_and_launch_dependents();
   if (first >= arguments.spacing) return;
 
@@ -68,14 +66,19 @@ __global__ __launch_bounds__(kThreads) void prelu_kernel(const Arguments argumen
     const int64_t index = first + pack * arguments.spacing;
     if (index + kWidth <= arguments.count) packs[pack].load(x + index);
   }
-  float bias[kWidth], slopes[kWidth];
-  gather(problem, problem.bias, -0.0f, channel, position, bias);
-  gather(problem, problem.alpha, problem.slope, channel, position, slopes);
+  float bias[kWidth] = {}, slopes[kWidth] = {};
   const auto result = [&](float value, int i) { return activate<Activation::kPRelu>(value + bias[i], slopes[i]); };
 
   int64_t index = first;
 #pragma unroll
   for (int pack = 0; pack < kDepth; ++pack, index += arguments.spacing) {
+    if (pack == 0 || !arguments.is_periodic) {
+      int64_t position = index;
+      int64_t channel = arguments.inner.take(position);
+      arguments.channels.take(channel);
+      gather(problem, problem.bias, -0.0f, channel, position, bias);
+      gather(problem, problem.alpha, problem.slope, channel, position, slopes);
+    }
     if (index + kWidth > arguments.count) {  // at most one pack straddles the end
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
@@ -98,10 +101,11 @@ fusedops::Status fusedops_prelu(const fusedops::PReluProblem* problem, const fus
   constexpr int64_t kLineBytes = 128;
   const int64_t width = kPackBytes / size_of(problem->dtype), period = problem->channels * problem->inner;
   const int64_t count = problem->outer * period;
-  const int64_t unit = std::lcm(period, kLineBytes / size_of(problem->dtype));
-  const int64_t spacing = std::min<int64_t>(ceil_div(ceil_div(count, kDepth), unit) * unit, count);
-  const Arguments arguments{*problem, count, spacing, WideDivisor::of(problem->inner),
-                            WideDivisor::of(problem->channels)};
+  const int64_t line = kLineBytes / size_of(problem->dtype), share = ceil_div(count, kDepth);
+  const bool is_periodic = std::lcm(period, line) <= share;
+  const int64_t unit = is_periodic ? std::lcm(period, line) : line, spacing = ceil_div(share, unit) * unit;
+  const Arguments arguments{
+      *problem, count, spacing, is_periodic, WideDivisor::of(problem->inner), WideDivisor::of(problem->channels)};
   const auto kernel = for_element_type(problem->dtype, [](auto type) { return prelu_kernel<decltype(type)>; });
   return launch_blocks(kernel, ceil_div(spacing, width * kThreads), kThreads, arguments, *context);
 }

@@ -178,3 +178,11 @@ def submodules(module: nn.Module) -> dict[str, Any]:
 def convolve_without_bias(layer: Any, x: Tensor) -> Tensor:
     """What the forward of an nn.Conv1d, Conv2d or Conv3d would give if it had no bias."""
     return layer._conv_forward(x, parameter(layer, "weight"), None)
+
+
+def hidden_from_dynamo(function: Any) -> Any:
+    """Dynamo will trace neither the function nor its callees. torch.compiler.disable would slow each call."""
+    frames: Any = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
 from types import CodeType, FunctionType
-from typing import Any, Generic
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,7 +52,9 @@ def fused_class(base: Any, sites: Sites) -> type:
     methods = {name: _fused_method(base, name, sites) for name, _ in sites - {WRAPPER}}
     namespace |= {name: method for name, method in methods.items() if method}
     kept = frozenset(site for site in sites if site == WRAPPER or methods[site[0]])
-    return mark(_metaclass(type(base))(base.__name__, (base,), namespace), kept)
+    kind = _metaclass(type(base))(base.__name__, (nn.Module,), namespace)
+    kind.__bases__ = (base,)  # only now, so that no __init_subclass__ registers it or sets it up afresh
+    return mark(kind, kept)
 
 
 def _fused_method(base: Any, name: str, sites: Sites) -> FunctionType | None:
@@ -84,9 +86,8 @@ def obstacle_to_subclassing(module: nn.Module) -> str | None:
         return "is lazy: fuse it after its first call"
     if isinstance(module, torch.fx.GraphModule):
         return "rewrites its own class"
-    hooks = [each for each in kind.__mro__[:-1] if "__init_subclass__" in vars(each) and each is not Generic]
-    if hooks or type(kind) not in (type, ABCMeta):
-        return "keeps track of its subclasses"
+    if type(kind) not in (type, ABCMeta) or kind.__basicsize__ != nn.Module.__basicsize__:
+        return "has a metaclass or slots"
     return "looks at its own class" if any(map(_reads_own_class, map(code_of, functions_of(kind)))) else None
 
 

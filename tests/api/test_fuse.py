@@ -291,11 +291,15 @@ class Registering(Net):
         raise TypeError("final")
 
 
-@pytest.mark.parametrize("kind", [OldStyleSuper, Counting, Registering])
+@pytest.mark.parametrize("kind", [OldStyleSuper, Counting])
 def test_a_class_that_would_notice_a_subclass_is_kept(kind):
     model = kind()
     assert_fusing_keeps_results(model, torch.randn(5, 6), calls=0)
     assert type(model) is kind and kind.__name__ in ops.fusion_report(model).skipped["a"]
+
+
+def test_a_class_is_not_told_of_its_stand_in():
+    assert_fusing_keeps_results(Registering(), torch.randn(5, 6), calls=2)
 
 
 def test_tests_of_a_layers_class_keep_their_answers(tmp_path):
@@ -397,7 +401,7 @@ def test_any_convolutions_bias_moves_into_its_prelu(layer, shape, activation, na
     assert list(ops.fusion_report(model).fused) == ["0"]
 
 
-@pytest.mark.parametrize(("name", "calls"), [("gelu", 1), ("silu", 1), ("quick_gelu", 0)])
+@pytest.mark.parametrize(("name", "calls"), [("gelu", 1), ("gelu_new", 1), ("gelu_pytorch_tanh", 1), ("silu", 1), ("quick_gelu", 0)])
 def test_hugging_faces_activations_and_conv1d(name, calls, device):
     activation = pytest.importorskip("transformers.activations").ACT2FN[name]
     layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(5, 6)

@@ -94,6 +94,17 @@ def test_opcheck(device):
     torch.library.opcheck(torch.ops.fusedops.prelu.default, (*tensors, 1, 0.0))
 
 
+def test_export_and_lowering():
+    class Model(torch.nn.PReLU):
+        def forward(self, x):
+            return ops.prelu(x, self.weight, self.weight, axis=0)
+
+    model, x = Model(3), torch.randn(3, 4)
+    lowered = ops.lower(torch.export.export(model, (x,)))
+    assert "fusedops" not in str(lowered.graph)
+    torch.testing.assert_close(lowered.module()(x), model(x))
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

@@ -24,9 +24,9 @@ class Record(ctypes.Structure):
 @cache
 def host_backend():
     job = Job(ROOT / "build/host", find_torch())
-    defines = [f'-DFUSEDOPS_NAMESPACE="{NAMESPACE}"', '-DFUSEDOPS_DISPATCH_KEY="CPU"']
+    defines = ["-DFUSEDOPS_HOST", f'-DFUSEDOPS_NAMESPACE="{NAMESPACE}"', '-DFUSEDOPS_DISPATCH_KEY="CPU"']
     command = [*host_compiler(), *HOST_FLAGS, "-isystem", job.torch.include, *defines]
-    sources = [BINDING / f"{name}.cpp" for name in ("binding", "matmul", "matmul_backward", "prelu")]
+    sources = [BINDING / f"{name}.cpp" for name in ("binding", "matmul", "matmul_backward", "prelu", "aten")]
     objects = [job.compile(command, source) for source in [*sources, Path(__file__).parent / "host/backend.cpp"]]
     backend = Backend("cuda", "cpu", checks_itself=False)
     backend.namespace = NAMESPACE

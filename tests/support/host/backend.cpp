@@ -7,6 +7,7 @@
 
 #include "../../../backends/common/backward_abi.h"
 #include "../../../backends/common/prelu_abi.h"
+#include "../../../backends/cuda/planner_abi.h"
 
 using namespace fusedops;
 
@@ -101,6 +102,11 @@ Status fusedops_matmul(const MatmulProblem* problem, const Context* context) {
     store(out.data, out.dtype, offset, activate(epilogue.activation, z, load(epilogue.alpha, col, epilogue.slope)));
   }
   return nullptr;
+}
+
+Status fusedops_matmul_if_faster(const MatmulProblem* problem, const Context* context, bool* launched) {
+  *launched = true;
+  return fusedops_matmul(problem, context);
 }
 
 Status fusedops_activation_backward(const ActivationBackwardProblem* problem, const Context*) {

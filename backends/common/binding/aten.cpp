@@ -1,0 +1,104 @@
+// What ops.enable() runs in place of aten's float32 mm, addmm, bmm, baddbmm and _addmm_activation.
+#if defined(FUSEDOPS_CUDA) || defined(FUSEDOPS_HOST)
+#include <cmath>
+
+#include "../../cuda/planner_abi.h"
+#include "folding.h"
+#include "predicates.h"
+
+namespace fusedops::binding {
+namespace {
+
+bool is_float32_on(const Tensor& tensor, Device device) {
+  return tensor.dtype == DType::kFloat32 && tensor.usable_on(device);
+}
+
+bool broadcasts_to(const Tensor& tensor, const Dims& sizes) {
+  for (int64_t axis = -tensor.dim; axis < 0; ++axis) {
+    if (-axis > sizes.count || (tensor.size(axis) != 1 && tensor.size(axis) != sizes[sizes.count + axis])) return false;
+  }
+  return true;
+}
+
+// The tensor as a batch of [rows, cols] matrices. An axis of one element gets the stride that a dense matrix has.
+Matrix matrix_of(const Tensor& tensor, int64_t rows, int64_t cols) {
+  Folding<1> folding;
+  folding.batch.strides = {broadcast_stride(tensor, 2)};
+  folding.rows = {rows, {broadcast_stride(tensor, 1)}};
+  return folding.matrix(0, tensor, cols);
+}
+
+const char* end_of(const Tensor& tensor) {
+  int64_t last = 0;
+  for (int64_t axis = 0; axis < tensor.dim; ++axis) last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
+  return static_cast<const char*>(tensor.data) + (last + 1) * sizeof(float);
+}
+
+bool overlap(const Tensor& x, const Tensor& y) { return y && x.data < end_of(y) && y.data < end_of(x); }
+
+// Whether the tensor has these strides, on every axis that has more than one element.
+bool has_strides(const Tensor& tensor, const Dims& strides) {
+  for (int64_t axis = 0; axis < tensor.dim; ++axis) {
+    if (tensor.sizes[axis] > 1 && tensor.strides[axis] != strides[axis]) return false;
+  }
+  return true;
+}
+
+bool repeats_elements(const Tensor& tensor) {
+  for (int64_t axis = 0; axis < tensor.dim; ++axis) {
+    if (tensor.sizes[axis] > 1 && tensor.strides[axis] == 0) return true;
+  }
+  return false;
+}
+
+// activation(alpha * (a @ b) + beta * c) for operands with `rank` axes, into `out` if that is given. None, with nothing
+// written, for any call that is PyTorch's to serve: one that is wrong, empty, resizes `out`, or is faster there.
+Tensor aten_product(const Tensor& a, const Tensor& b, int64_t rank, bool allow_tf32, const OptionalTensor& c,
+                    double alpha, double beta, int64_t activation, const OptionalTensor& given_out) {
+  const Tensor& out = given_out;
+  const Device device = a.device;
+  if (!is_float32_on(a, device) || !is_float32_on(b, device) || a.dim != rank || b.dim != rank) return {};
+  if (rank < 2 || rank > 3 || a.size(-1) != b.size(-2) || (rank == 3 && a.size(0) != b.size(0))) return {};
+  const int64_t m = a.size(-2), n = b.size(-1), k = a.size(-1);
+  const Dims sizes = rank == 2 ? Dims{m, n} : Dims{a.size(0), m, n};
+  if (a.numel() == 0 || b.numel() == 0) return {};
+  if (c && !(is_float32_on(c, device) && broadcasts_to(c, sizes))) return {};
+  if (out && !(is_float32_on(out, device) && has_sizes(out, sizes) && !repeats_elements(out))) return {};
+  // With a zero alpha, BLAS does not read a and b.
+  if (!std::isnormal(static_cast<float>(alpha)) || !std::isfinite(static_cast<float>(beta))) return {};
+
+  const Call call(device);
+  const bool writes_out = out && !overlap(out, a) && !overlap(out, b) && !overlap(out, c) &&
+                          (has_strides(out, dense_strides(sizes)) || has_strides(out, dense_strides(sizes, true)));
+  Tensor result = writes_out ? Tensor() : call.empty(sizes, dense_strides(sizes), DType::kFloat32);
+
+  MatmulProblem problem = {rank == 3 ? a.size(0) : 1, m, n, k, matrix_of(a, m, k), matrix_of(b, k, n)};
+  problem.allow_tf32 = allow_tf32;
+  Epilogue& epilogue = problem.epilogue;
+  epilogue.activation = static_cast<Activation>(activation);
+  epilogue.scale = alpha;
+  epilogue.beta = beta;
+  epilogue.out = matrix_of(writes_out ? out : result, m, n);
+  if (c && beta == 1 && c.dim == 1 && c.size(0) == n) {
+    epilogue.bias = {c.data, c.stride(0), 0, DType::kFloat32};
+  } else if (c && static_cast<float>(beta) != 0) {
+    epilogue.c = matrix_of(c, m, n);
+  }
+  bool launched = false;
+  call.check(fusedops_matmul_if_faster(&problem, call.context(), &launched));
+  if (!launched) return {};
+  if (!out) return result;
+  if (result)
+    call.check(aoti_torch_copy_(out.handle(), result.handle(), 0) ? "torch failed to copy into out" : nullptr);
+  AtenTensorHandle same;
+  aoti_torch_new_tensor_handle(out.handle(), &same);
+  return Tensor(same);
+}
+
+FUSEDOPS_BIND(aten_product,
+              "(Tensor a, Tensor b, int rank, bool allow_tf32, Tensor? c=None, float alpha=1.0, float beta=1.0, "
+              "int activation=0, Tensor? out=None) -> Tensor?");
+
+}  // namespace
+}  // namespace fusedops::binding
+#endif
