@@ -401,7 +401,9 @@ def test_any_convolutions_bias_moves_into_its_prelu(layer, shape, activation, na
     assert list(ops.fusion_report(model).fused) == ["0"]
 
 
-@pytest.mark.parametrize(("name", "calls"), [("gelu", 1), ("gelu_new", 1), ("gelu_pytorch_tanh", 1), ("silu", 1), ("quick_gelu", 0)])
+@pytest.mark.parametrize(
+    ("name", "calls"), [("gelu", 1), ("gelu_new", 1), ("gelu_pytorch_tanh", 1), ("silu", 1), ("quick_gelu", 0)]
+)
 def test_hugging_faces_activations_and_conv1d(name, calls, device):
     activation = pytest.importorskip("transformers.activations").ACT2FN[name]
     layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(5, 6)
