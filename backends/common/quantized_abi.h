@@ -20,14 +20,14 @@ struct PackedSizes {
   static constexpr int kIntegerStrip = 64, kFp8Strip = 128;
   static constexpr int kGroupBytes = kIntegerStrip * 4;  // the scales and zero points of one group of a strip
 
-  constexpr PackedSizes(Encoding encoding, int group_size, int64_t k, int64_t n) {
+  constexpr PackedSizes(Encoding encoding, int group_size, int64_t unpadded_k, int64_t n) {
     const auto padded = [](int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; };
     if (encoding == Encoding::kFp8) {
-      k = padded(k, 128), strips = padded(n, kFp8Strip) / kFp8Strip;
+      k = padded(unpadded_k, 128), strips = padded(n, kFp8Strip) / kFp8Strip;
       code_bytes = k * n;
       strip_scale_bytes = (k / 32 + kFp8Strip) * 4;
     } else {
-      k = padded(k, 64), strips = padded(n, kIntegerStrip) / kIntegerStrip;
+      k = padded(unpadded_k, 64), strips = padded(n, kIntegerStrip) / kIntegerStrip;
       code_bytes = k * strips * kIntegerStrip / (encoding == Encoding::kInt4 ? 2 : 1);
       strip_scale_bytes = (group_size ? padded(k, 256) / group_size : 1) * kGroupBytes;
     }
