@@ -25,6 +25,7 @@ is_autocast_on = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
 below_autograd = _C._AutoDispatchBelowAutograd
 is_func_transforming = _C._are_functorch_transforms_active
+wants_every_gradient = torch.autograd._is_checkpoint_valid  # whether the running backward pass was given no `inputs`
 elementwise_strides = compute_elementwise_output_strides
 broadcasting_prelu = torch.ops.aten._prelu_kernel  # F.prelu runs the slopes along axis 1
 unsafe_view = torch.ops.aten._unsafe_view  # a view that autograd takes for a new tensor
@@ -76,6 +77,16 @@ def needs_no_dispatch(is_cuda: bool | None, x: Any, y: Any = None, bias: Any = N
         and type(alpha) in _PLAIN_OPERANDS
         and not (_C.is_grad_enabled() and any_requires_grad(x, y, bias, alpha))
         and not is_autocast_on()
+        and forward_ad._current_level < 0
+    )
+
+
+def are_plain_operands(x: Any, y: Any, bias: Any, alpha: Any) -> bool:
+    """The same, but for backward-mode autograd and autocast; and no mode, transform or tracer is at work."""
+    return (
+        is_plain_eager()
+        and type(x) in (Tensor, nn.Parameter)
+        and _PLAIN_OPERANDS.issuperset((type(y), type(bias), type(alpha)))
         and forward_ad._current_level < 0
     )
 

@@ -35,7 +35,7 @@ def wanted_gradients(ctx: Any, weight: int) -> Sequence[bool]:
     Asking about a leaf can be slow. So a pass that wants argument number `weight` is taken to want the other leaves.
     """
     wanted = ctx.needs_input_grad
-    if is_dynamo_compiling() or wanted.count(True) == 1:
+    if is_dynamo_compiling() or compat.wants_every_gradient() or wanted.count(True) == 1:
         return wanted
     nodes = [node for node, _ in ctx.next_functions if node is not None]
     weight_node = nodes[wanted[:weight].count(True)] if wanted[weight] else None

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.checks import ACTIVATIONS, TENSOR_TYPES, as_number, check_tensor
 from .._core.compat import is_plain_eager
 from .._core.registration import define_composite
-from .native import bypass
+from .bypass import bypass
 from .operator import fused_matmul, product
 from .spec import PackedWeight, Problem, check_types
 

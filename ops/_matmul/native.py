@@ -6,38 +6,15 @@ import torch
 from torch import Tensor
 
 from .._core.checks import ACTIVATIONS
-from .._core.compat import allows_tf32, needs_no_dispatch
+from .._core.compat import allows_tf32
 from .._core.tensors import rounded_product
-from .._native.backends import Kernel, explained
+from .._native.backends import Kernel
 from . import groups, reference
 from .accuracy import assert_accurate, assert_within
 from .cases import Case
 from .spec import Problem, check
 
 _FLOAT32 = torch.float32
-
-
-def bypass(
-    op: str, a: Any, b: Any, bias: Any, alpha: Any, activation: str, out_dtype: Any = None, slope: float = 0.0
-) -> Tensor | None:
-    """The result of a dense product that needs nothing from PyTorch, or None if it is the registered op's to serve.
-
-    Each line here and each argument that the binding is given is timed in nanoseconds.
-    """
-    if b is None or not needs_no_dispatch(DENSE.shortcut_is_cuda, a, b, bias, alpha):
-        return None
-    allow_tf32 = a.dtype is _FLOAT32 and allows_tf32("matmul")
-    float32_out = out_dtype is not None and out_dtype is not a.dtype
-    if float32_out and out_dtype is not _FLOAT32:
-        return None
-    try:
-        if allow_tf32 or float32_out or (alpha is None and activation == "prelu"):
-            return DENSE.shortcut(a, b, bias, alpha, ACTIVATIONS[activation], allow_tf32, slope, float32_out)
-        if alpha is None:
-            return DENSE.shortcut(a, b, bias, None, ACTIVATIONS[activation])
-        return DENSE.shortcut(a, b, bias, alpha)
-    except RuntimeError as error:
-        raise explained(error, op, a.device) from None
 
 
 def compute(problem: Problem, keep: bool = False) -> tuple[Any, ...]:
@@ -58,8 +35,14 @@ def compute(problem: Problem, keep: bool = False) -> tuple[Any, ...]:
     if kernel is GATED:
         return _from_dense_products(problem, keep)
     if results is not None:
-        raise ValueError(f"{problem.caller}: every operand must have its storage and fewer than 64 axes")
+        raise refusal(problem)
     return reference.evaluate(problem, keep)
+
+
+def refusal(problem: Problem) -> ValueError:
+    """Says why the binding refused a problem."""
+    check(problem)
+    return ValueError(f"{problem.caller}: every operand must have its storage and fewer than 64 axes")
 
 
 def _from_dense_products(problem: Problem, keep: bool) -> tuple[Tensor, ...]:

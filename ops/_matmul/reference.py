@@ -22,8 +22,9 @@ def from_products(problem: Problem, products: list[Tensor], keep: bool) -> tuple
     """The same from z and a @ b_up, before any rounding."""
     z, *up = products
     out = finish(problem, activate(z, problem.activation, problem.alpha, problem.slope), *up)
-    results = [out.clone() if out is z else out, *products] if keep else [out]
-    return tuple(_as_result(x, problem) for x in results)
+    if not keep:
+        return (_as_result(out, problem),)
+    return tuple(_as_result(x, problem) for x in (out.clone() if out is z else out, *products))
 
 
 def preactivation(problem: Problem) -> Tensor:
@@ -32,9 +33,9 @@ def preactivation(problem: Problem) -> Tensor:
         return add_terms(problem, groups.product(product, groups.gather(a, problem.row_index), b, problem.offsets))
     if problem.transposed_out and a.dim() > 1:
         return add_terms(problem, product(b.mT, a.mT).mT)
-    if problem.scale != 1:
-        return add_terms(problem, product(a, b))
-    return add_terms(problem._replace(bias=None), product(a, b, problem.bias))
+    if problem.scale == 1 and problem.c is None:
+        return product(a, b, problem.bias)
+    return add_terms(problem, product(a, b))
 
 
 def add_terms(problem: Problem, a_times_b: Tensor) -> Tensor:

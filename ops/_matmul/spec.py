@@ -58,6 +58,9 @@ SCHEMA = (
     "Tensor? offsets=None, Tensor? row_index=None)"
 )
 
+_OPTIONAL = ("bias", "alpha", "c", "b_up", "offsets", "row_index")
+_INDEX_DTYPES = {"offsets": (torch.int32,), "row_index": (torch.int64, torch.int32)}
+
 
 class PackedWeight(nn.Module):
     """What may stand for b and b_up in place of tensors. It does its own products."""
@@ -70,14 +73,20 @@ def name_of_b(problem: Problem) -> str:
     return "b_gate" if problem.caller == "matmul_gated_silu" else "b"
 
 
+def _given(problem: Problem) -> list[tuple[str, Any]]:
+    """The optional tensors that are there, by name."""
+    values = (problem.bias, problem.alpha, problem.c, problem.b_up, problem.offsets, problem.row_index)
+    return [pair for pair in zip(_OPTIONAL, values, strict=True) if pair[1] is not None]
+
+
 def check_types(problem: Problem) -> None:
     """What must hold before the dispatcher sees a problem. Packed weights pass."""
     op = problem.caller
     check_tensor(op, "a", problem.a)
     if not isinstance(problem.b, PackedWeight):
         check_tensor(op, name_of_b(problem), problem.b)
-    for name in ("bias", "alpha", "c", "b_up", "offsets", "row_index"):
-        if (value := getattr(problem, name)) is not None and not (name == "b_up" and isinstance(value, PackedWeight)):
+    for name, value in _given(problem):
+        if name != "b_up" or not isinstance(value, PackedWeight):
             check_tensor(op, name, value, optional=True)
     if problem.out_dtype is not None and not isinstance(problem.out_dtype, torch.dtype):
         raise TypeError(f"{op}: out_dtype must be a torch.dtype or None, got {problem.out_dtype!r}")
@@ -86,15 +95,13 @@ def check_types(problem: Problem) -> None:
 def check(problem: Problem) -> tuple[int, ...]:
     """Returns the result's shape, or raises an error that names the bad argument."""
     check_types(problem)
-    op, a, b, b_name = problem.caller, problem.a, problem.b, name_of_b(problem)
-    check_operand(op, "a", a, FLOAT_DTYPES, a.device)
-    check_operand(op, b_name, b, (a.dtype,), a.device)
-    dtypes = dict.fromkeys(("bias", "alpha", "c"), (a.dtype, torch.float32))
-    others = {"b_up": (a.dtype,), "offsets": (torch.int32,), "row_index": (torch.int64, torch.int32)}
-    for name, allowed in {**dtypes, **others}.items():
-        if (tensor := getattr(problem, name)) is not None:
-            check_operand(op, name, tensor, allowed, a.device)
-    check_out_dtype(op, a.dtype, problem.out_dtype)
+    op, dtype, device = problem.caller, problem.a.dtype, problem.a.device
+    check_operand(op, "a", problem.a, FLOAT_DTYPES, device)
+    check_operand(op, name_of_b(problem), problem.b, (dtype,), device)
+    for name, tensor in _given(problem):
+        allowed = (dtype,) if name == "b_up" else _INDEX_DTYPES.get(name, (dtype, torch.float32))
+        check_operand(op, name, tensor, allowed, device)
+    check_out_dtype(op, dtype, problem.out_dtype)
     _check_options(problem)
     shape = _dense_shape(problem) if problem.offsets is None else _grouped_shape(problem, problem.offsets)
     if problem.b_up is not None:

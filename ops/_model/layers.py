@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from .._core.checks import FLOAT_DTYPES
 from .._core.compat import TRACING_TENSORS, allows_tf32, convolve_without_bias, is_autocast_on, is_watched, parameter
 from .._elementwise import prelu
-from .._matmul.native import bypass
+from .._matmul.bypass import bypass
 from .._matmul.operator import product
 from .._matmul.spec import Problem
 from .activations import Epilogue

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -173,15 +174,23 @@ KERNEL = _HopperKernel("quantized_matmul", backends=("cuda",), trial=_trial, sho
 
 
 def _compute(problem: QuantizedProblem) -> Tensor:
-    op, a, shape = problem.caller, problem.a, _check(problem)
-    if a.dtype in HALF_DTYPES and problem.scales.dtype in (a.dtype, torch.int32):
-        c = None if problem.c is None or problem.beta == 0 else problem.c.expand(shape)
+    op, a, c = problem.caller, problem.a, problem.c
+    # The binding makes its own cheap checks of the tensors; whatever it refuses is checked here below.
+    is_named_right = problem.kind in KINDS and problem.activation in ACTIVATIONS
+    if c is not None or problem.out_dtype not in (None, torch.float32) or not is_named_right:
+        shape = _check(problem)
+        c = None if c is None or problem.beta == 0 else c.expand(shape)
+    has_kernel = a.dtype in HALF_DTYPES and problem.scales.dtype in (a.dtype, torch.int32)
+    if has_kernel:
         tensors = (a, problem.codes, problem.scales, problem.bias, problem.alpha, c)
         weight = (KINDS.index(problem.kind), problem.group_size, problem.n)
         epilogue = (ACTIVATIONS[problem.activation], problem.slope, problem.scale, problem.beta)
-        if (out := KERNEL.run(op, a, *tensors, *weight, *epilogue, problem.out_dtype is torch.float32)) is not None:
-            return out
-    elif a.dtype != torch.float64 and a.device.type in SERVING:
+        # For sparse tensors and those on other devices the dispatcher has no kernel, and the check has the words.
+        with suppress(NotImplementedError):
+            if (out := KERNEL.run(op, a, *tensors, *weight, *epilogue, problem.out_dtype is torch.float32)) is not None:
+                return out
+    _check(problem)
+    if not has_kernel and a.dtype != torch.float64 and a.device.type in SERVING:
         fall_back(op, "the kernels for quantised weights take float16 and bfloat16; cast a and b to one of those")
     return product(problem.dense()).to(problem.out_dtype or a.dtype)
 
@@ -212,7 +221,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dense = problem.with_b(problem.dequantized().to(problem.a.dtype) if needs.a else None)
         again = problem._replace(alpha=None, activation="none") if dense.needs_preactivation() else problem
         kept = [] if problem.activation == "none" else [quantized_matmul(*again)]
-    forward = Forward(dense, kept, *Forward.describe(dense._replace(b=problem.codes)))
+    forward = Forward(dense, kept, *Forward.describe(problem.a, problem.codes, problem.bias, problem.c))
     found = derivatives.gradients(forward, wanted, grad)
     return tuple(getattr(found, name, None) for name in QuantizedProblem._fields)
 

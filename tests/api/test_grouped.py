@@ -85,7 +85,7 @@ def test_offsets(make, offsets, dtype):
     check(make(ROWS, 45, dtype=dtype), make(4, 45, 67, dtype=dtype), offsets)
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu", "tanh", "sigmoid"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid"])
 def test_epilogues(make, activation):
     a, (b, b_up), offsets = make(ROWS, 72), make(4, 72, 272).chunk(2, -1), OFFSETS["out of order"]
     check(a, b, offsets, make(136, dtype=torch.float32), activation=activation, out_dtype=torch.float32)

@@ -37,7 +37,10 @@ def test_gradients_of_large_layers(dtype, shape):
 @pytest.mark.parametrize(
     ("a_shape", "b_shape", "c_shape", "options"),
     [
-        *(((3, 4), (4, 2), (2,), {"activation": name}) for name in ("none", "relu", "gelu", "silu", "tanh", "sigmoid")),
+        *(
+            ((3, 4), (4, 2), (2,), {"activation": name})
+            for name in ("none", "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")
+        ),
         ((2, 3, 4), (4, 2), (3, 1), {"activation": "prelu", "scale": 0.5, "beta": -2.0}),
         ((2, 3, 4), (4, 2), (), {"activation": "prelu", "transposed_out": True}),
         ((4,), (4, 2), (2,), {"activation": "prelu"}),

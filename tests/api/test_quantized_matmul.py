@@ -74,7 +74,7 @@ def test_shapes(device, kind, group_size, dtype):
 
 
 OPTIONS = [
-    *({"activation": name} for name in ("none", "relu", "gelu", "silu", "tanh", "sigmoid")),
+    *({"activation": name} for name in ("none", "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")),
     {"alpha": "single", "float32_terms": True},
     {"alpha": "number", "bias": False},
     {"activation": "relu", "scale": -0.5, "beta": 2.0},

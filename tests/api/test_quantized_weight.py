@@ -151,3 +151,40 @@ CODES, SCALES = torch.zeros(64, 8, dtype=torch.uint8), torch.ones(2, 8)
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_zero_point_past_the_codes_is_refused():
+    with pytest.raises(ValueError, match="zeros must be whole numbers from 0 to 15; after adding 1 to GPTQ's"):
+        QuantizedWeight.from_codes(CODES, SCALES, SCALES * 16, "int4", 32)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_small_weights_survive_float16(device, kind, dtype, monkeypatch):
+    monkeypatch.delenv("FUSEDOPS_REQUIRE_NATIVE", raising=False)
+    b = torch.randn(256, 16) * torch.tensor([1e-4 if kind == "int8" else 4e-6, 1.0]).repeat(8) / 10
+    weight = ops.quantize(b.to(device, dtype), kind)
+    loaded = QuantizedWeight(b.shape, kind, dtype=torch.float16, device=device)
+    loaded.load_state_dict(weight.state_dict())
+    with torch.autocast(device.type, torch.float16):
+        under_autocast = ops.matmul(torch.eye(256, device=device), weight)
+    before = weight.dequantize().float()
+    step = (before.amax(0) - before.amin(0)) / (15 if kind == "int4" else 255)
+    for after in (under_autocast, loaded.dequantize(), weight.half().dequantize()):
+        assert ((after - before).abs() <= step / 2 + 2**-23 + before.abs() * 2**-8).all()
+        torch.testing.assert_close(after[:, 1::2].float(), before[:, 1::2], rtol=2**-7, atol=0)
+
+
+def test_weights_too_large_for_float16_are_refused_and_kept():
+    weight = ops.quantize(torch.full((64, 8), 1e6), "int8")
+    with pytest.raises(ValueError, match=r"too large to be quantised in torch\.float16"):
+        weight.half()
+    assert weight.dtype == torch.float32 and weight.dequantize().isfinite().all()
+
+
+@pytest.mark.parametrize(("field", "value"), [(1, 3), (2, 48), (3, -1), (4, 2**20), (4, -64), (5, 2**62)])
+def test_a_damaged_header_is_refused_before_anything_is_allocated(field, value):
+    state = ops.quantize(torch.ones(64, 8), "int8").state_dict()
+    state["_extra_state"][field] = value
+    with pytest.raises(ValueError, match="header"):
+        QuantizedWeight.from_state_dict(state)

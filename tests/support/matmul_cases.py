@@ -17,7 +17,7 @@ __all__ = ["CASES", "DTYPES", "Case", "assert_accurate", "random_case", "tf32_sw
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SHAPES = [(1, 1, 1), (1, 200, 72), (7, 1, 400), (128, 128, 64), (129, 65, 33), (37, 264, 13), (260, 24, 136), (5, 3, 0)]
 OPTIONS = [
-    *({"activation": name} for name in ("none", "relu", "gelu", "silu", "tanh", "sigmoid")),
+    *({"activation": name} for name in ("none", "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")),
     {"alpha": "single"},
     {"alpha": "number", "bias": False},
     {"float32_terms": True},
@@ -48,7 +48,7 @@ def random_case(rng, largest):
     layouts = ("row", "col") * 3 + LAYOUTS
     return Case(
         *(m, n, k, rng.choice(DTYPES), rng.choice(layouts), rng.choice(layouts)),
-        activation=rng.choice(["prelu"] * 5 + ["none", "relu", "gelu", "silu", "tanh", "sigmoid"]),
+        activation=rng.choice(["prelu"] * 5 + ["none", "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid"]),
         alpha=rng.choice(["columns", "single", "number"]),
         bias=rng.randint(0, 3) > 0,
         float32_terms=rng.randint(0, 1) == 1,

@@ -1,0 +1,100 @@
+"""What each private name of PyTorch's must do. A new torch that changes one fails here first."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from ops._core import compat
+
+
+def observed(question, run):
+    """The answer to `question(x)` inside a function that `run` is given."""
+    answers = []
+    run(lambda x: (answers.append(question(x)), x * 2)[1])
+    return answers[0]
+
+
+def inside(context):
+    def run(function):
+        with context():
+            function(torch.ones(2))
+
+    return run
+
+
+WATCHERS = {
+    "dispatch mode": inside(lambda: FlopCounterMode(display=False)),
+    "function mode": inside(lambda: torch.device("cpu")),
+    "fake tensors": inside(FakeTensorMode),
+    "vmap": lambda function: torch.vmap(function)(torch.ones(2)),
+    "old vmap": lambda function: torch._vmap_internals._vmap(function)(torch.ones(2)),
+    "subclass": lambda function: function(torch.ones(2).as_subclass(type("Tagged", (torch.Tensor,), {}))),
+}
+
+
+@pytest.mark.parametrize("name", WATCHERS)
+def test_whoever_watches_a_call_is_noticed(name):
+    assert not observed(compat.is_plain_eager, WATCHERS[name])
+    assert not observed(lambda x: compat.are_plain_operands(x, x, None, None), WATCHERS[name])
+    assert observed(lambda _: compat.is_transformed(), WATCHERS[name]) == ("vmap" in name)
+    assert observed(lambda _: compat.is_func_transforming(), WATCHERS[name]) == (name == "vmap")
+    assert compat.is_plain_eager(torch.ones(2), None, 1.0, "relu")
+
+
+def test_what_needs_the_dispatcher():
+    x, weight = torch.ones(2), torch.nn.Parameter(torch.ones(2))
+    assert compat.needs_no_dispatch(False, x, x) and not compat.needs_no_dispatch(True, x)
+    assert compat.any_requires_grad(x, None, weight) and not compat.needs_no_dispatch(False, x, weight)
+    with torch.no_grad():
+        assert compat.needs_no_dispatch(False, x, weight)
+    with forward_ad.dual_level():
+        assert compat.is_forward_ad_on() and not compat.needs_no_dispatch(False, x)
+    with torch.autocast("cpu"):
+        assert compat.is_autocast_on() and not compat.needs_no_dispatch(False, x)
+        with compat.autocast_off():
+            assert not compat.is_autocast_on()
+    with compat.below_autograd():
+        assert not (weight * 2).requires_grad
+
+
+def test_the_engine_tells_which_gradients_it_wants():
+    def backward(ctx, grad):
+        answers.append((compat.wants_every_gradient(), *(compat.will_use_gradient(n) for n, _ in ctx.next_functions)))
+        assert compat.is_in_backward() and type(ctx.next_functions[0][0]) is compat.LeafNode
+        return grad, grad
+
+    add = compat.autograd_apply("Add", forward=lambda _, x, y: x + y, backward=backward)
+    answers, (x, y) = [], (torch.ones((), requires_grad=True) for _ in range(2))
+    add(x, y * 2).backward()
+    add(x, y * 2).backward(inputs=[y])
+    torch.autograd.grad(add(x, y * 2), x)
+    assert answers == [(True, True, True), (False, False, True), (False, True, False)]
+    assert not compat.is_in_backward()
+
+
+def test_a_tensor_that_outlives_its_transform_is_unwrapped():
+    leaked = observed(lambda x: x, lambda function: torch.func.grad(function)(torch.ones(())))
+    (unwrapped, other) = compat.without_dead_wrappers((leaked, None))
+    assert unwrapped is not leaked and unwrapped == 1 and other is None
+
+
+def test_autocasts_cache_is_shared_and_ends_with_the_region(device):
+    weight = torch.nn.Parameter(torch.ones(3, 2, device=device))
+    with torch.autocast(device.type, torch.bfloat16):
+        cast = compat.autocast_cached(weight, torch.bfloat16)
+        assert cast.dtype == torch.bfloat16 and cast.requires_grad
+        assert compat.autocast_cached(weight, torch.bfloat16).data_ptr() == cast.data_ptr()
+    with torch.autocast(device.type, torch.bfloat16):
+        assert compat.autocast_cached(weight, torch.bfloat16).data_ptr() != cast.data_ptr()
+
+
+def test_views_and_strides():
+    x = torch.tensor([[-1.0, -1], [2, -2]])
+    assert compat.view_base(x.t()) is x and compat.view_base(compat.unsafe_view(x, (4,))) is None
+    assert compat.elementwise_strides(x.t(), x.t()) == (1, 2)
+    assert compat.broadcasting_prelu(x, torch.tensor([1.0, 3])).tolist() == [[-1, -3], [2, -6]]
+    assert torch.equal(compat.native_function(torch.ops.aten.neg.default)(x), -x)
+    with FakeTensorMode():
+        assert isinstance(torch.ones(2), compat.TRACING_TENSORS)
