@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._native.backends import BACKENDS
+from ._native.backends import BACKENDS, SERVING
 
 H100 = (90, 132)  # compute capability and multiprocessor count
 
@@ -24,7 +24,8 @@ class Candidate(NamedTuple):
 
 
 def _call(name: str, *arguments: str | int, returns: Any = ctypes.c_char_p) -> Any:
-    function = BACKENDS["cuda"].library[f"fusedops_{name}"]
+    backend = SERVING["cuda"] if name == "last_plan" else BACKENDS["cuda"]  # ROCm's library names its plans too
+    function = backend.library[f"fusedops_{name}"]
     function.restype = returns
     result = function(*(value.encode() if isinstance(value, str) else value for value in arguments))
     return result if result is None else result.decode()

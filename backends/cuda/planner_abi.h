@@ -18,6 +18,9 @@
 // The name of every kernel instance, one a line.
 FUSEDOPS_EXPORT const char* fusedops_kernel_names();
 
+// Whether kernels written for cards of that compute capability (90) were left out of this build.
+FUSEDOPS_EXPORT int32_t fusedops_lacks_kernels_for(int32_t capability);
+
 // Every plan that can run the problem on a card of that compute capability (90) and multiprocessor count, cheapest
 // first, one a line: "<plan>\t<modelled microseconds>\t<scratch bytes>". Null if the signature is malformed.
 FUSEDOPS_EXPORT const char* fusedops_candidate_plans(const char* signature, int32_t capability,

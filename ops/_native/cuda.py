@@ -1,11 +1,18 @@
 """The CUDA backend."""
 
+import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import ClassVar
 
 import torch
 
 from .library import REBUILD, GpuBackend, Unavailable
+
+
+@cache
+def _say_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class CudaBackend(GpuBackend):
@@ -19,6 +26,11 @@ class CudaBackend(GpuBackend):
         if major * 10 + minor < (oldest := self.library.fusedops_oldest_capability()):
             raise Unavailable(
                 f"the cuda backend was built for compute capability {oldest / 10} and newer; with "
+                f"TORCH_CUDA_ARCH_LIST={major}.{minor}, {REBUILD.format(name=self.name)}"
+            )
+        if self.library.fusedops_lacks_kernels_for(major * 10 + minor):
+            _say_once(
+                f"fusedops was built without its fastest kernels for the {torch.cuda.get_device_name(device)}; with "
                 f"TORCH_CUDA_ARCH_LIST={major}.{minor}, {REBUILD.format(name=self.name)}"
             )
         for prepare in self.before_use:

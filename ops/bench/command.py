@@ -46,9 +46,8 @@ def main(argv: list[str]) -> int:
     peers = [peer for peer in PEERS if peer in args.peers or "all" in args.peers]
     if args.jobs or args.compile_only:
         tasks = precompile.plan_tasks(cases, peers)
-        for _ in selection.with_progress(
-            precompile.compile_all(tasks, device, args.jobs or 1), "Compiling", len(tasks)
-        ):
+        compiling = precompile.compile_all(tasks, device, args.jobs or 1, loads=not args.compile_only)
+        for _ in selection.with_progress(compiling, "Compiling", len(tasks)):
             pass
     if args.compile_only:
         return 0

@@ -159,7 +159,7 @@ def _table(mode: str, results: dict[str, Any]) -> Table:
 def main(argv: list[str]) -> int:
     args = _parse(argv)
     try:
-        device = selection._chosen_device(args)
+        device = selection.chosen_device(args)
     except ValueError as error:
         selection.refuse(error)
     if device.type == "cuda":

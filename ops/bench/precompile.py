@@ -30,13 +30,17 @@ def _representative(contender: str, case: Case) -> Case:
     return replace(case, m=256, n=256, k=256) if contender == "triton" else case  # its kernels serve every size
 
 
-def compile_all(tasks: Sequence[Task], device: torch.device, jobs: int) -> Iterator[None]:
-    """Yields as each task ends."""
+def compile_all(tasks: Sequence[Task], device: torch.device, jobs: int, loads: bool) -> Iterator[None]:
+    """Yields as each task ends. With `loads`, this process loads each result at once, to shorten the timed run."""
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(jobs, context, _start_worker, (context.RLock(),))
     try:
-        for future in as_completed([pool.submit(_compile, name, case, device) for name, case in tasks]):
-            yield future.result()
+        futures = {pool.submit(_compile, *task, device): task for task in tasks}
+        for future in as_completed(futures):
+            future.result()
+            if loads:
+                _compile(*futures[future], device)
+            yield
     finally:
         pool.shutdown(cancel_futures=True)
 

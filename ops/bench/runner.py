@@ -77,7 +77,7 @@ def race(case: Case, contenders: Mapping[str, Sequence[Variant]], device: torch.
             for name, variants in contenders.items():
                 for variant in variants:
                     measurement, calls = _qualify(variant, sets, expectation, checked=name != YARDSTICK)
-                    if calls and name == OURS and "matmul" in case.op and device.type == "cuda" and torch.version.cuda:
+                    if calls and name == OURS and "matmul" in case.op and device.type == "cuda":
                         measurement.plan = planner.last_plan()[1]
                     result.measurements.setdefault(name, measurement)
                     if calls:

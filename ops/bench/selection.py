@@ -84,7 +84,7 @@ def _shape(text: str) -> dict[str, int]:
 def resolve(args: argparse.Namespace) -> tuple[torch.device, list[Case]]:
     os.environ["FUSEDOPS_REQUIRE_NATIVE"] = "1"  # a fallback must never be timed as our kernel
     try:
-        return _chosen_device(args), _chosen_cases(args)
+        return chosen_device(args), _chosen_cases(args)
     except (ValueError, OSError) as error:
         refuse(error)
 
@@ -108,7 +108,7 @@ def _chosen_cases(args: argparse.Namespace) -> list[Case]:
     return cases + random_sweep(args.sweep or 0, args.seed, args.op)
 
 
-def _chosen_device(args: argparse.Namespace) -> torch.device:
+def chosen_device(args: argparse.Namespace) -> torch.device:
     try:
         device = torch.device(args.device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
         return torch.empty(0, device=device).device

@@ -91,7 +91,9 @@ def try_plans(case: Case, device: torch.device, most: int, seconds: float) -> Tr
     with settings(case, device):
         bind(ours, make_inputs(case, device), None)()
     signature, default = planner.last_plan()
-    candidates = planner.candidate_plans(signature, planner.card(device))[:most]
+    ranked = planner.candidate_plans(signature, planner.card(device))
+    # The library's time is the hardest to foresee, so it is always tried.
+    candidates = [x for place, x in enumerate(ranked) if place < most or x.plan in (default, "library")]
 
     def run_with(plan: str, *arguments: Any) -> Any:
         with planner.force_plan(plan):

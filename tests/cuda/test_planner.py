@@ -13,7 +13,9 @@ from ops.tuning import file
 
 pytestmark = pytest.mark.skipif(BACKENDS["cuda"].path is None, reason="the CUDA backend is not built")
 
-A100 = (80, 108)
+A100, H20, H800 = (80, 108), (90, 78), (90, 132)
+OTHER_CARDS = {"A100": A100, "L40S": (89, 142), "RTX 4090": (89, 128), "RTX 5090": (120, 170), "B200": (100, 148)}
+UNKNOWN_CARD = (130, 200)
 LAYOUTS = ["row", "col", "row-unaligned", "col-unaligned"]
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "tf32": 4}
 
@@ -64,6 +66,44 @@ def test_no_kernel_name_starts_another():
 def test_large_problems_take_the_hopper_kernels(hopper, dtype):
     assert best(plain(4096, 4096, 4096, dtype)).plan.startswith("hopper")
     assert best(plain(4097, 4099, 4101, dtype, layouts=["row-unaligned"] * 3)).plan.startswith("hopper")
+
+
+@pytest.mark.parametrize("card", [H20, H800], ids=["H20", "H800"])
+def test_hoppers_variants_take_its_kernels(hopper, card):
+    for signature in (plain(4096, 4096, 4096), plain(16, 4096, 4096), plain(16, 4096, 4096, "float32")):
+        assert best(signature, card).plan.startswith("hopper")
+
+
+@pytest.mark.parametrize("name", OTHER_CARDS)
+def test_other_cards_leave_large_products_to_the_library(name):
+    for dtype in ("bfloat16", "tf32"):
+        assert best(plain(8192, 8192, 8192, dtype), OTHER_CARDS[name]).plan == "library"
+
+
+@pytest.mark.parametrize("name", OTHER_CARDS)
+def test_other_cards_fuse_where_a_second_pass_would_cost_most(name):
+    for signature in (plain(2048, 512, 32), plain(128, 80, 200), plain(2048, 512, 16, "float32")):
+        assert best(signature, OTHER_CARDS[name]).plan.startswith("portable")
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_an_unknown_card_leaves_every_compute_bound_product_to_the_library(dtype):
+    for shape in ((1024, 1024, 1024), (4096, 4096, 4096), (65536, 1024, 512), (512, 8192, 8192)):
+        assert best(plain(*shape, dtype), UNKNOWN_CARD).plan == "library"
+
+
+def test_a_build_without_a_cards_best_kernels_says_so_once(monkeypatch):
+    backend = BACKENDS["cuda"]
+    has_hopper = any(name.startswith("hopper") for name in planner.kernel_names())
+    assert [backend.library.fusedops_lacks_kernels_for(x) for x in (80, 90, 100)] == [0, not has_hopper, 0]
+    monkeypatch.setattr(backend.library, "fusedops_lacks_kernels_for", lambda _: 1)
+    monkeypatch.setattr(backend, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "stand-in card")
+    with pytest.warns(RuntimeWarning, match="fastest kernels for the stand-in card.*LIST=9.0") as notices:
+        for _ in range(2):
+            backend.require(torch.device("cuda", 0))
+    assert len(notices) == 1
 
 
 def test_a_file_with_plans_of_the_first_release_opens_whole(hopper, monkeypatch):

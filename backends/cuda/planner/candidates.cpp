@@ -84,11 +84,12 @@ bool library_serves(const LibraryMapping& m) {
 }  // namespace
 
 std::vector<Candidate> candidates(const Signature& signature, const Card& card, bool every_swizzle) {
+  const CardRates rates = rates_of(card);
   std::vector<Candidate> result;
   const auto consider = [&](Plan plan) {
     const Mapping mapping{signature, plan};
     if (!within_limits(mapping, card)) return;
-    const double time = modelled_time(mapping, card);
+    const double time = modelled_time(mapping, rates, fitted_costs());
     const int usual = plan.swizzle = default_swizzle(mapping, card);
     result.push_back({plan, time, mapping.scratch_bytes(card)});
     if (!every_swizzle || signature.grouped() || mapping.tiles <= card.multiprocessors || mapping.col_tiles < 2) return;
@@ -117,7 +118,9 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
     }
   }
   if (const LibraryMapping library{signature}; library_serves(library)) {
-    result.push_back({{kLibrary}, modelled_time(library, card), library.scratch_bytes()});
+    result.push_back({{kLibrary},
+                      handicapped(modelled_time(library, rates, fitted_costs()), signature, card),
+                      library.scratch_bytes()});
   }
   std::stable_sort(result.begin(), result.end(),
                    [](const Candidate& x, const Candidate& y) { return x.microseconds < y.microseconds; });

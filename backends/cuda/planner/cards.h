@@ -47,14 +47,16 @@ constexpr CardRates rates_of(const Card& card) {
   return rates;
 }
 
-// Whether this build has code of that architecture which the card can run.
-constexpr bool runs_on(Architecture architecture, const Card& card) {
-  if (architecture == Architecture::kSm80) return true;
+constexpr bool is_built([[maybe_unused]] Architecture architecture) {
 #ifdef FUSEDOPS_HOPPER
-  return card.capability == int(architecture);
+  return true;
 #else
-  return false;
+  return architecture != Architecture::kSm90a;
 #endif
+}
+
+constexpr bool runs_on(Architecture architecture, const Card& card) {
+  return is_built(architecture) && (architecture == Architecture::kSm80 || card.capability == int(architecture));
 }
 
 }  // namespace fusedops

@@ -1,6 +1,7 @@
 // Chooses among the candidates, and serves planner_abi.h.
 #include "planner.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <map>
@@ -8,6 +9,7 @@
 
 #include "../planner_abi.h"
 #include "candidates.h"
+#include "cards.h"
 
 namespace fusedops {
 namespace {
@@ -16,10 +18,12 @@ using Key = std::pair<int, Signature>;  // with the device
 
 constexpr size_t kMaxRemembered = 4096;
 
-// What tests and the tuner have asked for. Each change starts a new generation, which voids remembered choices.
+// What tests and the tuner have asked for. Pinning starts a new generation, which voids remembered choices. Those made
+// under a forced prefix are kept under its hash, since the tuner forces a plan anew for every call.
 struct Overrides {
   std::mutex mutex;
   std::string forced;
+  std::atomic<size_t> forced_hash = std::hash<std::string>()(forced);
   std::map<Key, Plan> pinned;
   std::atomic<int64_t> generation = 0;
 
@@ -32,7 +36,7 @@ struct Overrides {
 } overrides;
 
 thread_local struct {
-  std::map<Key, Plan> plans;
+  std::map<std::pair<size_t, Key>, Plan> plans;
   int64_t generation = 0;
   std::optional<std::pair<Signature, Plan>> latest;
   std::string text;
@@ -71,11 +75,12 @@ Status choose_plan(const Signature& signature, int device, const Card& card, Pla
   const int64_t generation = overrides.generation;
   if (own.generation != generation || own.plans.size() > kMaxRemembered) own.plans.clear();
   own.generation = generation;
-  auto known = own.plans.find({device, signature});
+  const std::pair<size_t, Key> key{overrides.forced_hash, {device, signature}};
+  auto known = own.plans.find(key);
   if (known == own.plans.end()) {
     const std::optional<Plan> found = search(signature, device, card);
     if (!found) return keep("no permitted plan can run the product " + to_text(signature));
-    known = own.plans.emplace(Key{device, signature}, *found).first;
+    known = own.plans.emplace(key, *found).first;
   }
   own.latest = {signature, plan = known->second};
   return nullptr;
@@ -88,12 +93,15 @@ using namespace fusedops;
 const char* fusedops_kernel_names() {
   std::string names;
   for (const KernelSpec& spec : kKernels) {
-#ifndef FUSEDOPS_HOPPER
-    if (uses_tma(spec)) continue;
-#endif
-    names += spec.name + std::string("\n");
+    if (is_built(architecture_of(spec.family))) names += spec.name + std::string("\n");
   }
   return keep(names);
+}
+
+int32_t fusedops_lacks_kernels_for(int32_t capability) {
+  return std::any_of(std::begin(kKernels), std::end(kKernels), [&](const KernelSpec& spec) {
+    return int(architecture_of(spec.family)) == capability && !is_built(architecture_of(spec.family));
+  });
 }
 
 const char* fusedops_candidate_plans(const char* text, int32_t capability, int32_t multiprocessors) {
@@ -112,7 +120,9 @@ const char* fusedops_last_plan() {
 }
 
 void fusedops_force_plan(const char* prefix) {
-  overrides.apply([&] { overrides.forced = prefix; });
+  const std::lock_guard lock(overrides.mutex);
+  overrides.forced = prefix;
+  overrides.forced_hash = std::hash<std::string>()(overrides.forced);
 }
 
 Status fusedops_pin_plan(int32_t device, const char* signature_text, const char* plan_text) {

@@ -1,0 +1,20 @@
+// The values of costs.h, fitted to an H100. tools/fit_planner.py rewrites every decimal here. Fractions stay:
+// they are the tensor cores' peak, a quarter over cuBLAS's rate, divided by the products that a multiply-add takes.
+.kernels = {
+{.prefix = "hopper", .unit = &CardRates::half, .share = 5. / 4, .operand_gb_s = 108.0, .start = 2.44, .stage = 0.00827, .epilogue_ns = 0.0434},
+{.prefix = "hopper_split", .unit = &CardRates::half, .share = 5. / 12, .operand_gb_s = 274.0, .start = 1.95, .stage = 0.525, .epilogue_ns = 0.101},
+{.prefix = "hopper_quantized_integer", .unit = &CardRates::half, .share = 5. / 4, .operand_gb_s = 124.0, .start = 1.61, .stage = 0.269, .epilogue_ns = 0.0519},
+{.prefix = "hopper_quantized_fp8", .unit = &CardRates::half, .share = 5. / 2, .operand_gb_s = 800.0, .start = 2.0, .stage = 0.2, .epilogue_ns = 0.05},
+{.prefix = "portable", .unit = &CardRates::mma_sync, .share = 0.242, .operand_gb_s = 182.0, .start = 1.21, .stage = 0.236, .epilogue_ns = 0.103},
+{.prefix = "portable_tf32", .unit = &CardRates::mma_sync, .share = 0.3, .operand_gb_s = 250.0, .start = 1.3, .stage = 0.1, .epilogue_ns = 0.11},
+{.prefix = "portable_split", .unit = &CardRates::mma_sync, .share = 0.2, .operand_gb_s = 250.0, .start = 1.3, .stage = 0.1, .epilogue_ns = 0.11},
+{.prefix = "portable_thin", .unit = &CardRates::float32, .share = 0.1, .operand_gb_s = 200.0, .start = 1.5, .stage = 0.7, .epilogue_ns = 1.0},
+{.prefix = "portable_float", .unit = &CardRates::float32, .share = 0.984, .operand_gb_s = 198.0, .start = 1.03, .stage = 0.079, .epilogue_ns = 0.142},
+},
+.sm80 = {.read_share = 1.23, .write_share = 0.79, .unaligned_write = 2.45, .sm_gb_s = 582.0, .l2_gb_s = 8670.0, .latency = 0.0822, .off_lines = 0.383, .short_rows = 0.586, .unaligned_ns = 0.00421, .clock_loss = 0.0958, .empty_k = 0.721, .tile = 1.42, .ramp = 0.104, .last_wave = 0.567, .group = 0.122, .last_tile = 2.44, .beside_another = 0.453, .empty_columns = 0.711, .float32_out = 1.05, .nonlinear = 0.869, .unaligned_store = 1.42, .pass_start = 1.61, .slice = 0.0398, .slice_gb_s = 2020.0, .repack_gb_s = 2000.0, .transpose_gb_s = 1200.0, .presplit_gb_s = 1300.0, .math_with_feed = 1.15, .work_with_waiting = 0.829, .cores_with_memory = 1.29},
+.sm90a = {.read_share = 1.06, .write_share = 1.1, .unaligned_write = 2.25, .stream_rereads = 0.301, .sm_gb_s = 122.0, .l2_gb_s = 7300.0, .latency = 0.439, .off_lines = 0.515, .short_rows = 0.719, .unaligned_ns = 0.0407, .crowding_ns = 0.133, .clock_loss = 0.136, .empty_k = 1.08, .tile = 0.856, .ramp = 0.228, .last_wave = 1.05, .group = 0.103, .last_tile = 1.64, .beside_another = 0.962, .empty_columns = 0.765, .float32_out = 0.879, .nonlinear = 0.819, .unaligned_store = 2.37, .transposed_store = 1.36, .rolled_loop = 3.77, .multicast_stall = 0.979, .cluster_start = 0.154, .cluster_gb_s = 17.0, .fixup_start = 3.15, .fixup_gb_s = 65.8, .pass_start = 0.991, .slice = 0.0319, .slice_gb_s = 1110.0, .repack_gb_s = 2830.0, .transpose_gb_s = 1390.0, .presplit_gb_s = 1590.0, .quantize_gb_s = 1800.0, .math_with_feed = 2.71, .work_with_waiting = 1.64, .cores_with_memory = 2.07},
+.library_half = {.start = 2.63, .share = 1.11, .tile_side = 72.1, .tile_k = 13.1, .unaligned = 3.06, .read_share = 1.07, .serial_k = 0.029, .matrix_ns = 1.63, .vector_ns = 0.0344},
+.library_tf32 = {.start = 3.8, .share = 0.684, .tile_side = 51.5, .tile_k = 46.8, .unaligned = 1.45, .read_share = 0.912, .serial_k = 0.029, .matrix_ns = 1.72, .vector_ns = 0.04},
+.library_float32 = {.start = 3.0, .share = 0.62, .tile_side = 27.3, .tile_k = 6.57, .unaligned = 1.33, .read_share = 1.54, .serial_k = 0.0438, .matrix_ns = 0.813, .vector_ns = 0.0499},
+.library_pass_start = 2.51,
+.library_pass_share = 1.3,
