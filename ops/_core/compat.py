@@ -26,6 +26,7 @@ autocast_off = _C._DisableAutocast
 below_autograd = _C._AutoDispatchBelowAutograd
 is_func_transforming = _C._are_functorch_transforms_active
 wants_every_gradient = torch.autograd._is_checkpoint_valid  # whether the running backward pass was given no `inputs`
+cuda_device_index = torch.cuda._get_device_index
 elementwise_strides = compute_elementwise_output_strides
 broadcasting_prelu = torch.ops.aten._prelu_kernel  # F.prelu runs the slopes along axis 1
 unsafe_view = torch.ops.aten._unsafe_view  # a view that autograd takes for a new tensor

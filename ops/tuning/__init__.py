@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from .. import planner
+from .._core.compat import cuda_device_index
 from .._native.cuda import CudaBackend
 from .file import Identity, still_offered
 
@@ -19,7 +20,7 @@ def load(path: str | os.PathLike[str], device: torch.device | int | None = None)
     Plans that this build lacks are left out, with a warning. A file that is damaged, or was made for another card,
     raises ValueError and changes nothing.
     """
-    index = torch.cuda._get_device_index(device, optional=True)
+    index = cuda_device_index(device, optional=True)
     entries = still_offered(Path(path), Identity.of(index))
     for entry in entries:
         planner.pin_plan(index, entry.signature, entry.plan)

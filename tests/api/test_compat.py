@@ -1,5 +1,8 @@
 """What each private name of PyTorch's must do. A new torch that changes one fails here first."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -90,6 +93,10 @@ def test_autocasts_cache_is_shared_and_ends_with_the_region(device):
         assert compat.autocast_cached(weight, torch.bfloat16).data_ptr() != cast.data_ptr()
 
 
+def test_device_indices():
+    assert [compat.cuda_device_index(x, optional=True) for x in (torch.device("cuda:1"), 2)] == [1, 2]
+
+
 def test_views_and_strides():
     x = torch.tensor([[-1.0, -1], [2, -2]])
     assert compat.view_base(x.t()) is x and compat.view_base(compat.unsafe_view(x, (4,))) is None
@@ -98,3 +105,11 @@ def test_views_and_strides():
     assert torch.equal(compat.native_function(torch.ops.aten.neg.default)(x), -x)
     with FakeTensorMode():
         assert isinstance(torch.ones(2), compat.TRACING_TENSORS)
+
+
+def test_no_other_module_uses_a_private_name():
+    """The benchmark's peers are PyTorch's private ops themselves."""
+    package = Path(compat.__file__).parents[1]
+    private = re.compile(r"\b(torch|forward_ad|nn)(\.\w+)*\._[a-zA-Z]\w*|from torch\S* import _\w+")
+    sources = [path for path in package.rglob("*.py") if path.name != "compat.py" and "bench" not in path.parts]
+    assert [(path.name, match[0]) for path in sources for match in private.finditer(path.read_text())] == []

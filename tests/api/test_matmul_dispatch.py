@@ -141,11 +141,13 @@ def test_export_keeps_the_op_and_its_gradient(operands, strict):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda layer, _: torch.fx.symbolic_trace(layer)], ids=["jit", "fx"])
-def test_tracing_records_the_public_op(operands, trace):
+@pytest.mark.parametrize("tracer", ["jit", "fx"])
+def test_tracing_records_the_public_op(operands, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     layer = Layer(*operands[1:])
     with torch.no_grad():
-        traced = trace(layer, operands[0])
+        traced = torch.jit.trace(layer, operands[0]) if tracer == "jit" else torch.fx.symbolic_trace(layer)
     assert "fusedops" in traced.code
     assert_trains_alike(traced, layer, torch.randn(20, 13).to(operands[0].device))
 
