@@ -53,6 +53,7 @@ inline Job job_of(const MatmulProblem& problem) {
 // Makes the job compute the transposed product.
 inline void swap_sides(Job& job) {
   std::swap(job.a, job.b);
+  job.swapped = true;
   job.epilogue.out = transposed(job.epilogue.out);
   job.epilogue.c = transposed(job.epilogue.c);
   job.out_layout = transposed(job.out_layout);

@@ -44,6 +44,11 @@ class VectorBits {
   uint32_t bias_[kCount] = {}, slope_[kCount] = {};
 };
 
+// For kernels whose extents fit 32 bits.
+__device__ inline int last_vector_index(const Job& job) {
+  return (job.vectors_along_rows ? job.a.extent : job.b.extent) - 1;
+}
+
 __device__ __forceinline__ void prefetch_vectors(const Epilogue& epilogue, int64_t batch, int64_t column) {
   for (const Vector* vector : {&epilogue.bias, &epilogue.alpha}) {
     const int64_t offset = (batch * vector->batch_stride + column * vector->stride) * size_of(vector->dtype);

@@ -1,6 +1,8 @@
 // A product as the kernels see it: out[rows, cols] = A[rows, K] @ B[cols, K]^T.
 #pragma once
 
+#include <algorithm>
+
 #include "../common/abi.h"
 
 namespace fusedops {
@@ -46,12 +48,21 @@ constexpr bool lie_along_rows(bool has_vectors, bool swapped, Layout out) {
   return has_vectors ? swapped : is_col_dense(out);
 }
 
+// The group that a row of tiles belongs to; see group_spans.cu.
+struct alignas(16) GroupSpan {
+  int32_t group;       // `groups` for the rows after the last one, and -1 past the last tile
+  int32_t begin, end;  // the group's rows
+  int32_t first_tile;  // and the first of its rows of tiles
+};
+
 struct Job {
   int64_t batch, k;
   Operand a, b;
   const int32_t* offsets;  // grouped products: see MatmulExtension
+  const GroupSpan* spans;
   int32_t groups;
   bool groups_along_k;  // as in fusedops_grouped_outer; each group is then a matrix of the batch
+  bool swapped;         // A is the caller's b, so groups lie along the columns
   Epilogue epilogue;
   void* up_product;  // see MatmulExtension
   Layout out_layout;
@@ -59,6 +70,18 @@ struct Job {
   bool tf32;
   bool follows_repack;  // the last launch was a repack of A that gates the next
 };
+
+constexpr bool groups_along_rows(const Job& job) { return job.offsets && !job.groups_along_k && !job.swapped; }
+
+// Of the axis that the offsets divide.
+constexpr int64_t grouped_extent(const Job& job) {
+  return job.groups_along_k ? job.k : job.swapped ? job.b.extent : job.a.extent;
+}
+
+// Each group may leave a tile part empty, but none wholly.
+constexpr int64_t most_group_tiles(const Job& job, int tile_extent) {
+  return std::min((grouped_extent(job) + tile_extent - 1) / tile_extent + job.groups, grouped_extent(job));
+}
 
 // What a job stores. All are laid out as the result is.
 enum Part { kResult, kPreactivation, kUpProduct };

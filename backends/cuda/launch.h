@@ -79,6 +79,9 @@ struct Repack {
 // With `gates_next`, the next kernel starts only once all work before this one is done, and so may run beside it.
 Status repack(const Launch& launch, int64_t k, const Repack* wishes, int count, bool gates_next = false);
 
+// Fills in `job.spans`, if the job has groups, for tiles that are `tile_extent` long on the grouped axis.
+Status list_group_spans(const Launch& launch, Job& job, int tile_extent);
+
 // Sums the `slices` float32 matrices that `partial` holds for each batch, in order, and runs the job's epilogue.
 Status join_slices(const Launch& launch, const Job& job, const Matrix& partial, int slices);
 

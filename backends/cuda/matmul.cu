@@ -93,6 +93,7 @@ Status launch_library(const Launch& launch, Job& job, MatmulProblem problem, Mat
 Status launch_kernels(const Launch& launch, Job& job, const Mapping& mapping) {
   const Plan& plan = mapping.plan;
   if (plan.swap) swap_sides(job);
+  FUSEDOPS_TRY(list_group_spans(launch, job, plan.swap ? mapping.spec.cols : mapping.spec.rows));
   FUSEDOPS_TRY(make_readable(launch, job, mapping));
   return plan.slices > 1 ? launch_in_slices(launch, job, plan) : launch_product(launch, job, plan);
 }

@@ -73,7 +73,10 @@ Status fusedops_grouped_outer(const MatmulProblem* problem, const int32_t* offse
     grouped.offsets = offsets, grouped.groups = job.batch, grouped.groups_along_k = true;
     Plan plan;
     FUSEDOPS_TRY(choose_plan(signature_of(grouped), launch.device, launch.card, plan));
-    if (uses_tma(kKernels[plan.kernel])) return launch_hopper(launch, grouped, plan);
+    if (uses_tma(kKernels[plan.kernel])) {
+      FUSEDOPS_TRY(list_group_spans(launch, grouped, 1));
+      return launch_hopper(launch, grouped, plan);
+    }
   }
 #endif
   return for_element_type(problem->a.dtype, [&](auto type) -> Status {

@@ -40,7 +40,16 @@ class ClusterJoin {
   __device__ int first_col() const { return first_run_ * kRunCols; }
   __device__ int cols() const { return runs_ * kRunCols; }
 
-  // Every warp calls this. The stages are idle once all have.
+  // Every consumer warp calls this, and every other warp attend(). Each must call cluster_wait() before it exits.
+  __device__ __forceinline__ void run(float (&acc)[S::kCols / 2], bool has_piece) const {
+    share(acc);
+    if (has_piece) gather(acc);
+    cluster_arrive_relaxed();
+  }
+  static __device__ void attend() { cluster_sync_relaxed(), cluster_arrive_relaxed(); }
+
+ private:
+  // The stages are idle once every warp is here.
   __device__ __forceinline__ void share(const float (&acc)[S::kCols / 2]) const {
     named_barrier_sync(1, S::kConsumers * 128);
 #pragma unroll
@@ -72,7 +81,6 @@ class ClusterJoin {
     }
   }
 
- private:
   float4* const own_;
   const int split_, rank_, runs_;
   int first_run_;

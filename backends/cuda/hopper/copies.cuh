@@ -27,7 +27,7 @@ struct StageFill {
 class BoxCursor {
  public:
   __device__ BoxCursor(const OperandCopy& copy, int slab, bool to_pair, int rank)
-      : map_(copy.map),
+      : map_(&copy.map),
         exists_(slab < copy.slabs),
         to_pair_(to_pair),
         read_once_(copy.read_once),
@@ -36,7 +36,9 @@ class BoxCursor {
         block_k_(copy.block_k),
         first_inner_(slab * copy.slab_width),
         first_row_(to_pair ? rank * (copy.slab_rows >> 1) : 0),
-        offset_((slab * copy.slab_rows + first_row_) * 128) {}
+        offset_((slab * copy.slab_rows + first_row_) * 128) {
+    asm volatile("" : "+l"(map_));  // else it is worked out anew for every copy
+  }
 
   __device__ void start(int first, int block, int batch, int first_k = 0) {
     const int k = first_k + block * block_k_;
@@ -46,15 +48,15 @@ class BoxCursor {
   // Moves on to the next block, wanted or not.
   __device__ __forceinline__ void copy(bool wanted, const StageFill& to, uint32_t target) {
     if (wanted & exists_) {
-      to.prefetch_only ? tma_prefetch(map_, at_)
-                       : tma_load(target + offset_, map_, at_, to.barrier, to_pair_, cache_policy(read_once_));
+      to.prefetch_only ? tma_prefetch(*map_, at_)
+                       : tma_load(target + offset_, *map_, at_, to.barrier, to_pair_, cache_policy(read_once_));
     }
     if (col_dense_) at_.outer += block_k_;
     if (!col_dense_) at_.inner += block_k_;
   }
 
  private:
-  const CUtensorMap& map_;
+  const CUtensorMap* map_;
   const bool exists_, to_pair_, read_once_, col_dense_, batched_;
   const int block_k_, first_inner_, first_row_, offset_;
   Corner at_;

@@ -10,7 +10,7 @@ struct Direct {
   using Shape = S;
   struct Scales {};
   struct Operands {
-    OperandCopy a, b, up;
+    OperandCopy a, b, up;  // `up` has no slabs unless the product is gated
     int prefetch_blocks;
   };
   static constexpr int kABytes = S::kRows * 128, kBBytes = S::kCols * 128;
@@ -20,21 +20,17 @@ struct Direct {
     prefetch_tensormap(operands.b.map);
   }
 
-  // Eight lanes have the slabs of A, eight those of B, and eight those of the up matrix.
+  // Eight lanes have the slabs of A, eight those of B, and the rest those of the up matrix.
   struct Producer {
-    const int side = threadIdx.x % 32 / 8;
-    const bool is_a = side == 0, loads;
+    const int side = min(threadIdx.x % 32 / 8, 2);
+    const bool is_a = side == 0;
     const int a_bytes, b_bytes;
     BoxCursor box;
 
-    __device__ Producer(const Operands& operands, const Job& job, bool to_pair, int rank)
-        : loads(side < (job.b.up ? 3 : 2)),
-          a_bytes(operands.a.bytes),
-          b_bytes(operands.b.bytes * (job.b.up ? 2 : 1)),
-          box(is_a        ? operands.a
-              : side == 2 ? operands.up
-                          : operands.b,
-              threadIdx.x % 8, to_pair && !is_a, rank) {}
+    __device__ Producer(const Operands& operands, const Job&, bool to_pair, int rank)
+        : a_bytes(operands.a.bytes),
+          b_bytes(operands.b.bytes + operands.up.bytes),
+          box((&operands.a)[side], threadIdx.x % 32 - 8 * side, to_pair && !is_a, rank) {}
 
     __device__ void start(const Tile& tile) {
       box.start(is_a ? tile.row : tile.col, tile.first_block, is_a ? tile.batch : tile.b_batch, tile.first_k);
@@ -42,7 +38,7 @@ struct Direct {
 
     __device__ __forceinline__ void fill(const StageFill& to) {
       to.expect((to.skip_a ? 0 : a_bytes) + (to.skip_b ? 0 : b_bytes));
-      box.copy(loads & !(is_a ? to.skip_a : to.skip_b), to, is_a ? to.a : to.b + side / 2 * kBBytes / 2);
+      box.copy(!(is_a ? to.skip_a : to.skip_b), to, is_a ? to.a : to.b + side / 2 * kBBytes / 2);
     }
   };
 
@@ -149,7 +145,7 @@ struct Direct {
 
 template <typename S>
 Status launch_direct(const Launch& launch, const Job& job, const Plan& plan) {
-  Params<Direct<S>> params;
+  Params<Direct<S>> params{};
   auto& operands = params.operands;
   const int k = 128 / size_of(job.a.dtype), cols = S::kCols / (job.b.up ? 2 : 1);
   operands.prefetch_blocks = S::kCols <= 64 ? 8 : S::kBlocksPerSm > 1 ? 4 : 2;

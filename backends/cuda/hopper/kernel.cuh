@@ -16,35 +16,37 @@
 
 namespace fusedops::hopper {
 
+// A warp waits over 100 cycles for each 64 bytes of these that it is the first to read, one after another.
 template <typename Mainloop>
 struct Params {
-  typename Mainloop::Operands operands;
-  Output output;
-  Job job;
   Schedule schedule;
-  Fixup fixup;
   Staging staging;
   int pieces;  // see ClusterJoin
+  Fixup fixup;
+  Job job;
+  Output output;
+  typename Mainloop::Operands operands;
 };
 
 // Barriers are set up one after another, however many lanes ask, so the first consumer's warps share them out.
+// A chain of tests of `warp` would become a jump table, which is slow to fetch.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void init_barriers(const Params<Mainloop>& params, Shared<Mainloop>& shared, int warp) {
   constexpr int kWarpsPerTile = 4 * S::kConsumersPerTile;
   const auto init = [](auto& barriers, int arrivals) {
 #pragma unroll
-    for (uint64_t& barrier : barriers) mbarrier_init(shared_address(&barrier), arrivals);
+    for (int i = 0; i < std::size(barriers); ++i) mbarrier_init(shared_address(barriers + i), arrivals);
   };
-  if (!elect_one()) return;
-  if (warp == 0) {
-    init(shared.full, 1 + (S::kHasCopiers && params.staging.a_by_copiers ? kCopierThreads : 0));
-  } else if (warp == 1) {
-    init(shared.empty, kWarpsPerTile * (Consumer<Mainloop>::kEveryLaneReleases ? 32 : params.schedule.multicast));
-  } else if (warp == 2) {
-    init(shared.vectors_full, 32), init(shared.vectors_empty, kWarpsPerTile * 32), init(shared.turn, 128);
-  } else if (warp == 3) {
+  if (warp >= 4 || !elect_one()) return;
+  if (warp < 2) {
+    const int fillers = 1 + (S::kHasCopiers && params.staging.a_by_copiers ? kCopierThreads : 0);
+    const int readers = kWarpsPerTile * (S::kConsumers > 1 ? params.schedule.multicast : 1);
+    init(warp ? shared.empty : shared.full, warp ? readers : fillers);
+  } else if (warp % 2) {
     Mainloop::prefetch_maps(params.operands, params.job);
-    if (params.output.bulk) prefetch_tensormap(params.output.maps[0]);
+  } else {
+    init(shared.vectors_full, 32), init(shared.vectors_empty, kWarpsPerTile * 32), init(shared.turn, 128);
+    mbarrier_init(shared_address(&shared.started), 1);
   }
   fence_mbarrier_init();
 }
@@ -57,31 +59,41 @@ __device__ __forceinline__ void wait_for_barrier_init(const Params<Mainloop>& pa
   if (S::kConsumers > 1 && params.schedule.multicast > 1) cluster_sync_relaxed();
 }
 
+// Calls body(tile, count) for the block's tiles. The first is worked out while others set the barriers up.
+template <typename Mainloop, typename Body>
+__device__ __forceinline__ void start_up_and_walk(const Params<Mainloop>& params, Scheduler& scheduler, Body body) {
+  if (rarely(!params.schedule.usual_units)) griddepcontrol_wait();
+  Tile tile;
+#pragma unroll 1
+  for (uint32_t count = 0;; ++count) {
+    const bool more = scheduler.next(tile);
+    if (count == 0) wait_for_barrier_init(params);
+    if (!more) return;
+    body(tile, count);
+  }
+}
+
+template <typename Mainloop, typename S = typename Mainloop::Shape>
+__device__ __forceinline__ auto producer_for(const Params<Mainloop>& params, const Scheduler& scheduler) {
+  return typename Mainloop::Producer(params.operands, params.job, S::kConsumers > 1 && params.schedule.multicast > 1,
+                                     scheduler.rank());
+}
+
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Shared<Mainloop>& shared) {
-  const Job& job = params.job;
-  const bool by_copiers = S::kHasCopiers && params.staging.a_by_copiers;
-  Scheduler scheduler(job, params.schedule);
-  typename Mainloop::Producer producer(params.operands, job, S::kConsumers > 1 && params.schedule.multicast > 1,
-                                       scheduler.rank());
-  StageFill fill{0, 0, 0, 0, /*prefetch_only=*/true};
-  if (job.offsets) griddepcontrol_wait();  // a grouped product's tiles depend on global memory
-  Tile tile{};
-  bool more = scheduler.next(tile);
-  fill.skip_a = by_copiers || !prefetches_a(job, tile), fill.skip_b = !prefetches_b(job, tile);
-  if (more && !job.offsets && !(fill.skip_a && fill.skip_b)) {
-    // Draw the first blocks into L2 while the previous kernel ends.
-    producer.start(tile);
-#pragma unroll 1
-    for (int block = min(tile.blocks, params.operands.prefetch_blocks); block > 0; --block) producer.fill(fill);
-  }
-  wait_for_barrier_init(params);
-  fill.prefetch_only = false, fill.skip_a = by_copiers;
+  Scheduler scheduler(params.job, params.schedule);
+  auto producer = producer_for(params, scheduler);
   Ring<Mainloop> ring(shared, params.staging);
-  for (bool first = true; more; more = scheduler.next(tile), first = false) {
-    fill.skip_b = params.staging.b_stays && !first;
+  start_up_and_walk(params, scheduler, [&](const Tile& tile, uint32_t count) {
+    StageFill fill{};
+    fill.skip_a = S::kHasCopiers && params.staging.a_by_copiers;
+    fill.skip_b = params.staging.b_stays & count > 0;
     producer.start(tile);
-    if (first) griddepcontrol_wait();
+    if (count == 0) {
+      griddepcontrol_wait();
+      if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(&shared.started));
+    }
+    __builtin_assume(tile.blocks > 0);
 #pragma unroll 1
     for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
       fill.a = shared_address(ring.a());
@@ -92,9 +104,32 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
       producer.fill(fill);
       __syncwarp();  // a lane with nothing to copy must not fall a round of the ring behind
     }
-  }
+  });
   // Any earlier, and our loads would push what the next kernel prefetches out of L2.
   griddepcontrol_launch_dependents();
+}
+
+// While the previous kernel is still running, draws the first tile's first blocks and epilogue vectors into L2.
+template <typename Mainloop, typename S = typename Mainloop::Shape>
+__device__ __forceinline__ void prefetch_first_tile(const Params<Mainloop>& params, Shared<Mainloop>& shared) {
+  const Job& job = params.job;
+  const Scheduler scheduler(job, params.schedule);
+  Tile tile;
+  if (!scheduler.peek(tile)) return;
+  StageFill fill{0, 0, 0, 0, /*prefetch_only=*/true};
+  fill.skip_a = (S::kHasCopiers && params.staging.a_by_copiers) || !prefetches_a(job, tile);
+  fill.skip_b = !prefetches_b(job, tile);
+  if ((fill.skip_a && fill.skip_b) || __any_sync(kWholeWarp, mbarrier_test_wait(shared_address(&shared.started), 0)))
+    return;
+  auto producer = producer_for(params, scheduler);
+  producer.start(tile);
+#pragma unroll 1
+  for (int block = min(tile.blocks, params.operands.prefetch_blocks); block > 0; --block) producer.fill(fill);
+  if ((job.vectors_along_rows ? tile.col : tile.row) == 0 && tile.first_block == 0) {
+    const int first = (job.vectors_along_rows ? tile.row : tile.col) + threadIdx.x % 32 * (S::kVectorLength / 32);
+    prefetch_vectors(job.epilogue, tile.b_batch, min(first, last_vector_index(job)));
+  }
+  __syncwarp();
 }
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
@@ -103,37 +138,63 @@ __device__ __forceinline__ void load_vectors(const Params<Mainloop>& params, Sha
   const Job& job = params.job;
   const int lane = threadIdx.x % 32;
   Scheduler scheduler(job, params.schedule);
-  BiasAlpha vectors[kPerLane];
+  VectorBits<kPerLane> bits;
   int loaded_first = -1, loaded_batch = -1;
-  if (job.offsets) griddepcontrol_wait();
-  Tile tile;
-  for (uint32_t count = 0; scheduler.next(tile); ++count) {
-    const int first = job.vectors_along_rows ? tile.row : tile.col;
-    const int last = (job.vectors_along_rows ? job.a.extent : job.b.extent) - 1;
-    if (count == 0) {
-      // They would otherwise queue in memory behind the operands.
-      if ((job.vectors_along_rows ? tile.col : tile.row) == 0 && tile.first_block == 0) {
-        prefetch_vectors(job.epilogue, tile.b_batch, min(first + lane * kPerLane, last));
-      }
-      griddepcontrol_wait();
-    }
+  start_up_and_walk(params, scheduler, [&](const Tile& tile, uint32_t count) {
+    const int first = job.vectors_along_rows ? tile.row : tile.col, last = last_vector_index(job);
+    if (count == 0) griddepcontrol_wait();
     if (first != loaded_first || tile.b_batch != loaded_batch) {
-      VectorBits<kPerLane> bits;
       bits.load(job.epilogue, tile.b_batch, [&](int i) { return min(first + i * 32 + lane, last); });
-      bits.decode(job.epilogue, vectors);
       loaded_first = first, loaded_batch = tile.b_batch;
     }
     const int slot = count % S::kTilesInFlight;
     mbarrier_wait(shared_address(&shared.vectors_empty[slot]), count / S::kTilesInFlight % 2 ^ 1);
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) shared.vectors[slot][i * 32 + lane] = vectors[i];
     if (lane == 0) {
-      const int cols = min(job.b.extent - tile.col, int64_t{params.schedule.tile_cols});
+      if (count == 0 && params.output.bulk) prefetch_tensormap(params.output.maps[kResult]);
+      const int cols = min(int(tile.col_end - tile.col), int(params.schedule.tile_cols));
       Window window{tile.out_batch, int(tile.row), int(tile.col), int(tile.row_end - tile.row), cols};
       if (groups_along_rows(job)) window.batch = tile.row_end, window.row = job.a.extent - window.rows;
       shared.notes[slot] = {window, tile.fixup_peers, tile.stores_partial, tile.padding};
     }
+    BiasAlpha vectors[kPerLane];
+    bits.decode(job.epilogue, vectors);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) shared.vectors[slot][i * 32 + lane] = vectors[i];
     mbarrier_arrive(shared_address(&shared.vectors_full[slot]));
+  });
+}
+
+// Adds the parts of the tile's K that other blocks have multiplied, and narrows `own` to what this warp is to finish.
+template <typename Mainloop, typename S = typename Mainloop::Shape>
+__device__ __forceinline__ void join_parts(const Params<Mainloop>& params, const Consumer<Mainloop>& consumer, int rank,
+                                           const TileNote& note, typename S::Accumulators& acc, Window& own,
+                                           const BiasAlpha*& vectors) {
+  if (params.schedule.split > 1) {
+    const ClusterJoin<Mainloop> join(consumer, params.schedule.cluster, params.pieces, rank);
+    own = own.moved(0, join.first_col());
+    own.cols = min(own.cols, join.cols());
+    if (own.cols <= 0) own.rows = 0;
+    if (!params.job.vectors_along_rows) vectors += join.first_col();
+    join.run(acc[0], own.rows > 0);
+  } else if (note.stores_partial) {
+    FixupSlot<S>(params.fixup, blockIdx.x, consumer.warp).store_partial(acc);
+    own.rows = 0;
+  }
+  for (int back = 1; back <= note.fixup_peers; ++back) {
+    FixupSlot<S>(params.fixup, blockIdx.x - back * params.schedule.multicast, consumer.warp).add_partial(acc);
+  }
+}
+
+// The first product ignores the accumulators, but unless they are set their registers stay taken through the epilogue.
+template <typename S>
+__device__ __forceinline__ void declare_dead(typename S::Accumulators& acc) {
+  if constexpr (S::kConsumers > 1 && S::kBlocks * S::kCols / 2 + 64 >= S::kConsumerRegisters) {
+#pragma unroll
+    for (auto& block : acc) {
+#pragma unroll
+      for (float& value : block) value = 0.0f;
+      pin(block);
+    }
   }
 }
 
@@ -145,46 +206,25 @@ __device__ __forceinline__ void multiply_tiles(const Params<Mainloop>& params, S
   const int slot = S::kPingPong ? consumer.warpgroup() : 0;
   Tile tile;
   griddepcontrol_wait();
-  for (uint32_t count = 0; scheduler.next(tile); ++count) {
+  uint32_t count = 0;
+  for (; scheduler.next(tile); ++count) {
     if (S::kPingPong && count % 2 != slot) {
       consumer.skip(tile.blocks);
       continue;
     }
     typename S::Accumulators acc;
-    if constexpr (S::kConsumers > 1 && S::kBlocks * S::kCols / 2 + 64 >= S::kConsumerRegisters) {
-      // The first product ignores the accumulators, but unless they are set their registers stay taken through the
-      // epilogue.
-#pragma unroll
-      for (int i = 0; i < S::kBlocks * S::kCols / 2; ++i) acc[i / (S::kCols / 2)][i % (S::kCols / 2)] = 0.0f;
-#pragma unroll
-      for (auto& block : acc) pin(block);
-    }
+    declare_dead<S>(acc);
     if constexpr (S::kPingPong) consumer.wait_turn();
     Mainloop::multiply(params.operands, params.job, consumer, tile, acc);
     mbarrier_wait(shared_address(&shared.vectors_full[slot]), count / S::kTilesInFlight % 2);
     const TileNote note = shared.notes[slot];
     Window own = note.window.moved(consumer.warp_row(), 0);
     const BiasAlpha* vectors = shared.vectors[slot];
-    if constexpr (!S::kPingPong) {
-      if (params.schedule.split > 1) {
-        const ClusterJoin<Mainloop> join(consumer, params.schedule.cluster, params.pieces, scheduler.rank());
-        join.share(acc[0]);
-        own = own.moved(0, join.first_col());
-        own.cols = min(own.cols, join.cols());
-        if (own.rows <= 0 || own.cols <= 0) break;
-        if (!params.job.vectors_along_rows) vectors += join.first_col();
-        join.gather(acc[0]);
-      } else if (note.stores_partial) {
-        FixupSlot<S>(params.fixup, blockIdx.x, warp).store_partial(acc);
-        own.rows = 0;
-      }
-      for (int back = 1; back <= note.fixup_peers; ++back) {
-        FixupSlot<S>(params.fixup, blockIdx.x - back * params.schedule.multicast, warp).add_partial(acc);
-      }
-    }
+    if constexpr (!S::kPingPong) join_parts(params, consumer, scheduler.rank(), note, acc, own, vectors);
     if (own.rows > 0) epilogue.run(acc, own, note.padding, vectors);
     mbarrier_arrive(shared_address(&shared.vectors_empty[slot]));
   }
+  if (count == 0 && params.schedule.split > 1) ClusterJoin<Mainloop>::attend();  // the groups left this cluster no tile
   epilogue.drain();
 }
 
@@ -201,25 +241,29 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm) gemm(const __gri
     init_barriers(params, shared, warp);
     wait_for_barrier_init(params);
     if constexpr (S::kConsumers > 1) setmaxnreg_inc<S::kConsumerRegisters>();
+    if (warp == 3) prefetch_first_tile(params, shared);
     multiply_tiles(params, shared, warp);
   } else {
     if constexpr (S::kConsumers > 1) setmaxnreg_dec<S::kProducerRegisters>();
     if (__any_sync(kWholeWarp, helper > 0)) {
-      wait_for_barrier_init(params);
       if (helper == 1) {
         load_vectors(params, shared);
-      } else if constexpr (S::kHasCopiers) {
-        const Ring<Mainloop> ring(shared, params.staging);
-        if (params.staging.a_by_copiers) copy_a(params.job, params.schedule, params.operands.a, ring, helper - 2);
+      } else {
+        wait_for_barrier_init(params);
+        if constexpr (S::kHasCopiers) {
+          const Ring<Mainloop> ring(shared, params.staging);
+          if (params.staging.a_by_copiers) copy_a(params.job, params.schedule, params.operands.a, ring, helper - 2);
+        }
       }
     } else {
       load_operands(params, shared);
     }
     __syncwarp();
-    if (params.schedule.split > 1) cluster_sync_relaxed();  // the consumers' barrier in ClusterJoin
+    if (params.schedule.split > 1) ClusterJoin<Mainloop>::attend();
   }
   // A block's shared memory must outlive the others' reads of it and their arrivals at its barriers.
-  if (params.schedule.cluster.value > 1) cluster_sync_relaxed();
+  if (S::kConsumers > 1 && params.schedule.multicast > 1) cluster_sync_relaxed();
+  if (params.schedule.split > 1) cluster_wait();
 }
 
 // Launches with `params.operands` filled in. A plan with split > 1 has one tile for each cluster.
@@ -249,6 +293,7 @@ Status launch_gemm(const Launch& launch, const Job& job, const Plan& plan, int b
     clusters = schedule.units ? wave : schedule.streamers;
     FUSEDOPS_TRY(prepare_fixup<S>(launch, schedule.streamers * cluster, params.fixup));
   }
+  schedule.stride = clusters;
   return launch_kernel<gemm<Mainloop>>(
       launch, {clusters * cluster, S::kThreads, sizeof(Shared<Mainloop>), int(cluster)}, params);
 }

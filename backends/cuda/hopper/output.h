@@ -9,11 +9,11 @@
 namespace fusedops::hopper {
 
 struct Output {
-  CUtensorMap maps[3];  // of each Part
   bool staged;          // rows are dense, so stores go through a staging buffer
   bool bulk;            // and they are aligned, so the TMA unit can empty it
   bool whole_tiles;     // the unrolled form does all; else it leaves steps at the edges to the general one
   int unrolled;         // index into kUnrolled, or -1
+  CUtensorMap maps[3];  // of each Part
 };
 
 // A view whose matrix number `end` is the `rows` rows of `matrix` before row `end`. A group's rows are then the last of

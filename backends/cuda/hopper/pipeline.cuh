@@ -74,6 +74,7 @@ struct alignas(1024) Shared {
   uint64_t full[kMostStages], empty[kMostStages];
   uint64_t vectors_full[S::kTilesInFlight], vectors_empty[S::kTilesInFlight];
   uint64_t turn[2];  // ping-pong: whose products come next
+  uint64_t started;  // the previous kernel has ended
 };
 
 // A place in the ring of stages.
@@ -109,10 +110,6 @@ struct Ring {
 // A consumer's end of the ring.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct Consumer : Ring<Mainloop> {
-  // One lane releases a stage for its warp. In the split mainloop every lane does, so that racecheck can see that its
-  // reads are over.
-  static constexpr bool kEveryLaneReleases = S::kFamily == Family::kHopperSplit;
-
   const int warp, lane;
   const uint32_t empty_barriers;  // under multicast, lanes 0 and 1 each tell one block of the pair
   const bool releases;
@@ -135,12 +132,9 @@ struct Consumer : Ring<Mainloop> {
     mbarrier_wait(this->full(), this->parity);
     return this->a();
   }
+  // One lane speaks for its warp, whose reads of the stage must all be over.
   __device__ void release(uint32_t stage) const {
-    if constexpr (kEveryLaneReleases) {
-      mbarrier_arrive(shared_address(&this->shared.empty[stage]));
-    } else if (releases) {
-      mbarrier_arrive_cluster(empty_barriers + 8 * stage);
-    }
+    if (releases) mbarrier_arrive_cluster(empty_barriers + 8 * stage);
   }
 
   // Two consumers can take turns at the tensor cores, the first consumer first.

@@ -83,8 +83,8 @@ struct Wgmma;
   if constexpr (kInput == Input::kE4M3)                                                                 \
     FUSEDOPS_WGMMA_ASM(N, COUNT, "k32.f32.e4m3.e4m3", COUNT, OPERANDS, "", __VA_ARGS__)
 
-// COUNT is the number of accumulators in a thread, and P1 to P5 number the operands that follow them and the flag.
-#define FUSEDOPS_WGMMA(N, COUNT, P1, P2, P3, P4, P5)                                                    \
+// COUNT is the number of accumulators in a thread, and P1 to P6 number the operands that follow them and the flag.
+#define FUSEDOPS_WGMMA(N, COUNT, P1, P2, P3, P4, P5, P6)                                                \
   template <>                                                                                           \
   struct Wgmma<N> {                                                                                     \
     template <Input kInput, bool kColDenseA = false, bool kColDenseB = false>                           \
@@ -92,20 +92,20 @@ struct Wgmma;
       FUSEDOPS_WGMMA_ANY(N, COUNT, "%" #P1 ", %" #P2, ", %" #P3 ", %" #P4,                              \
                          "l"(a), "l"(b), "n"(int{kColDenseA}), "n"(int{kColDenseB}));                   \
     }                                                                                                   \
-    template <Input kInput>                                                                             \
+    template <Input kInput, bool kColDenseB = false>                                                    \
     static __device__ __forceinline__ void from_registers(float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b, \
                                                           bool add) {                                   \
-      FUSEDOPS_WGMMA_ANY(N, COUNT, "{%" #P1 ", %" #P2 ", %" #P3 ", %" #P4 "}, %" #P5, ", 0",            \
-                         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
+      FUSEDOPS_WGMMA_ANY(N, COUNT, "{%" #P1 ", %" #P2 ", %" #P3 ", %" #P4 "}, %" #P5, ", %" #P6,        \
+                         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kColDenseB}));     \
     }                                                                                                   \
   }
 
-FUSEDOPS_WGMMA(16, 8, 9, 10, 11, 12, 13);
-FUSEDOPS_WGMMA(32, 16, 17, 18, 19, 20, 21);
-FUSEDOPS_WGMMA(64, 32, 33, 34, 35, 36, 37);
-FUSEDOPS_WGMMA(128, 64, 65, 66, 67, 68, 69);
-FUSEDOPS_WGMMA(192, 96, 97, 98, 99, 100, 101);
-FUSEDOPS_WGMMA(256, 128, 129, 130, 131, 132, 133);
+FUSEDOPS_WGMMA(16, 8, 9, 10, 11, 12, 13, 14);
+FUSEDOPS_WGMMA(32, 16, 17, 18, 19, 20, 21, 22);
+FUSEDOPS_WGMMA(64, 32, 33, 34, 35, 36, 37, 38);
+FUSEDOPS_WGMMA(128, 64, 65, 66, 67, 68, 69, 70);
+FUSEDOPS_WGMMA(192, 96, 97, 98, 99, 100, 101, 102);
+FUSEDOPS_WGMMA(256, 128, 129, 130, 131, 132, 133, 134);
 // clang-format on
 
 }  // namespace fusedops::hopper
