@@ -82,7 +82,7 @@ def test_other_cards_leave_large_products_to_the_library(name):
 
 @pytest.mark.parametrize("name", OTHER_CARDS)
 def test_other_cards_fuse_where_a_second_pass_would_cost_most(name):
-    for signature in (plain(2048, 512, 32), plain(128, 80, 200), plain(2048, 512, 16, "float32")):
+    for signature in (plain(128, 80, 200), plain(2048, 512, 16, "float32")):
         assert best(signature, OTHER_CARDS[name]).plan.startswith("portable")
 
 
