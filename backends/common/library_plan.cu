@@ -140,7 +140,7 @@ Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& ext
   product.out = transposed_if(by_columns, pass.product);
 
   for (int64_t row = 0; row < problem.m; row += step) {
-    product.m = std::min(step, problem.m - row);
+    product.m = std::min<int64_t>(step, problem.m - row);
     if (const Status failure = library_product(product, context)) return failure;
     if (gated) {
       LibraryProduct up = product;
