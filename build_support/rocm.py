@@ -77,7 +77,6 @@ def hipify(torch: Torch, folder: Path) -> list[Path]:
                 output_directory=str(staging),
                 extensions=(".cu", ".cuh", ".h", ".hip"),
                 is_pytorch_extension=True,
-                hip_clang_launch=False,  # launches become plain C++, which the tests' host model can compile too
                 show_progress=False,
             )
         for fresh in staging.glob("*/*"):

@@ -82,7 +82,7 @@ FUSEDOPS_EXPORT int32_t fusedops_device_count();
 FUSEDOPS_EXPORT fusedops::Status fusedops_matmul(const fusedops::MatmulProblem* problem,
                                                  const fusedops::Context* context);
 
-// CUDA only.
+// ROCm has gating only.
 FUSEDOPS_EXPORT fusedops::Status fusedops_matmul_extended(const fusedops::MatmulProblem* problem,
                                                           const fusedops::MatmulExtension* extension,
                                                           const fusedops::Context* context);

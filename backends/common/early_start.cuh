@@ -26,14 +26,12 @@ __device__ __forceinline__ void wait_and_launch_dependents() {
   griddepcontrol_launch_dependents();
 }
 
-#ifdef __NVCC__
 struct Geometry {
   dim3 grid;
   int threads, shared_bytes = 0, cluster = 1;
 };
 
-// Launches a kernel that takes one struct and calls griddepcontrol_wait().
+// Launches a kernel that takes one struct and calls griddepcontrol_wait(). Each backend defines this.
 Status launch_early(const void* kernel, const Context& context, const Geometry& geometry, const void* params);
-#endif
 
 }  // namespace fusedops

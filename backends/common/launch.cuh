@@ -19,13 +19,7 @@ Status launch_blocks(void (*kernel)(Arguments), int64_t blocks, int threads, con
                      const Context& context) {
   const int64_t folds = ceil_div(blocks, kMaxBlocksPerAxis);
   const dim3 grid(static_cast<unsigned>(ceil_div(blocks, folds)), static_cast<unsigned>(folds));
-#ifdef __NVCC__
   return launch_early(reinterpret_cast<const void*>(kernel), context, {grid, threads}, &arguments);
-#else
-  kernel<<<grid, dim3(threads), 0, static_cast<cudaStream_t>(context.stream)>>>(arguments);
-  const cudaError_t error = cudaGetLastError();
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
-#endif
 }
 
 // The host's counterpart of with_element_type: returns what `body` makes of a value of the type.

@@ -11,7 +11,7 @@
 namespace fusedops::rocm {
 
 struct GemmArguments {
-  Operand a, b;
+  Operand a, b[2];  // a gated product has two, and each gets half of a tile's columns
   int64_t k, split_depth;
   WideDivisor batches;
   TileOrder order;
@@ -37,8 +37,14 @@ struct BlockTile {
   __device__ __forceinline__ static int wave_col() { return threadIdx.x / kWaveSize % kWavesAcross * kWaveCols; }
 };
 
+// What each SIMD must have registers for, if a compute unit is to hold as many blocks as the planner assumes.
+constexpr int waves_per_simd(const TileShape& shape) {
+  return shape.blocks_per_cu * shape.threads / kWaveSize / kSimds;
+}
+
 template <typename T, int kShape>
-__global__ __launch_bounds__(kTileShapes[kShape].threads) void gemm_kernel(const GemmArguments arguments) {
+__global__ __launch_bounds__(kTileShapes[kShape].threads,
+                             waves_per_simd(kTileShapes[kShape])) void gemm_kernel(const GemmArguments arguments) {
   using Block = BlockTile<T, kShape>;
   constexpr int kDepth = kTileDepth<T>;
   // float32 sums are gathered in short runs, so that rounding errors do not grow with all of k.
@@ -48,17 +54,19 @@ __global__ __launch_bounds__(kTileShapes[kShape].threads) void gemm_kernel(const
 
   if (block_index() >= arguments.order.blocks) return;
   const TilePlace place = arguments.order.place(block_index());
-  const int64_t top = place.down * Block::kRows, left = place.across * Block::kCols;
+  const bool gated = arguments.destination.gated;
+  const int64_t top = place.down * Block::kRows, left = place.across * (Block::kCols >> gated);
   int64_t batch = place.layer;
   const int64_t first_k = arguments.batches.take(batch) * arguments.split_depth;
   int64_t unread = arguments.k - first_k < arguments.split_depth ? arguments.k - first_k : arguments.split_depth;
 
   OperandLoader<T, Block::kRows> a(arguments.a, batch, top, first_k);
-  OperandLoader<T, Block::kCols> b(arguments.b, batch, left, first_k);
+  const int is_up = __builtin_amdgcn_readfirstlane(gated && threadIdx.x >= Block::kThreads / 2);  // for a whole wave
+  OperandLoader<T, Block::kCols> b(arguments.b[is_up], batch, left - is_up * Block::kCols / 2, first_k);
   const auto fetch = [&] {
     const int depth = unread < kDepth ? unread : kDepth;
-    a.fetch(depth);
-    b.fetch(depth);
+    a.gather(depth), b.gather(depth);
+    a.prefetch(depth), b.prefetch(depth);
     unread -= depth;
   };
 

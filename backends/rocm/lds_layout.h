@@ -9,6 +9,11 @@ namespace fusedops::rocm {
 constexpr int kLineBytes = 128;
 constexpr int kLineChunks = kLineBytes / kPackBytes;
 
+template <typename T, int kCount>
+using Lanes = T __attribute__((ext_vector_type(kCount)));
+
+using Chunk = Lanes<uint32_t, 4>;
+
 template <typename T>
 constexpr int kTileDepth = kLineBytes / sizeof(T);
 

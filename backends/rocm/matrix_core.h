@@ -12,11 +12,7 @@ namespace fusedops::rocm {
 constexpr int kFragment = 16;  // lines
 constexpr int kLaneSums = kFragment * kFragment / kWaveSize;
 
-template <typename T, int kCount>
-using Lanes = T __attribute__((ext_vector_type(kCount)));
-
 using Sums = Lanes<float, kLaneSums>;
-using Chunk = Lanes<uint32_t, 4>;
 
 // The column, within its fragment, of a lane's i-th sum.
 __host__ __device__ constexpr int column_of_sum(int lane, int i) {

@@ -10,7 +10,7 @@ namespace fusedops::rocm {
 struct TileShape {
   int rows, cols, threads;
   int waves_across;  // the other waves lie one below another
-  int resident;      // blocks that a compute unit holds at once
+  int blocks_per_cu;
 };
 
 constexpr TileShape kTileShapes[] = {{32, 128, 256, 4, 3}, {128, 128, 256, 2, 2}, {256, 256, 512, 4, 1}};
@@ -20,9 +20,12 @@ constexpr int tile_shape_count(int element_bytes) { return element_bytes == 4 ? 
 
 struct Plan {
   int tile_shape;
-  int64_t splits;       // of k
-  int64_t split_depth;  // values of k in each
+  int64_t down, across;  // tiles of one matrix
+  int64_t splits;        // of k
+  int64_t split_depth;   // values of k in each
 };
+
+constexpr Plan kLibraryPlan{};  // no split of ours
 
 // Estimates each candidate's time in multiply-adds of one compute unit, and takes the least. The constants follow
 // from MI300X's published rates; they have not been fitted to measurements.
@@ -38,17 +41,17 @@ inline Plan make_plan(int64_t batch, int64_t rows, int64_t cols, int64_t k, int 
   double least = 0;
   for (int index = 0; index < tile_shape_count(element_bytes); ++index) {
     const TileShape& shape = kTileShapes[index];
-    const int64_t tiles = batch * ceil_div(rows, shape.rows) * ceil_div(cols, shape.cols);
+    const int64_t down = ceil_div(rows, shape.rows), across = ceil_div(cols, shape.cols), tiles = batch * down * across;
     const double step = 1.0 * shape.rows * shape.cols * depth + (shape.rows + shape.cols) * kLineBytes * per_byte / 2;
     for (int64_t splits = 1; splits == 1 || (splits <= k_tiles && splits * sum_bytes <= kMaxScratchBytes);
          splits *= 2) {
       const int64_t split_tiles = ceil_div(k_tiles, splits), used = ceil_div(k_tiles, split_tiles);
       const int64_t blocks_each = ceil_div(tiles * used, compute_units);
-      double time = split_tiles * std::max(blocks_each * step, ceil_div(blocks_each, shape.resident) * latency);
+      double time = split_tiles * std::max(blocks_each * step, ceil_div(blocks_each, shape.blocks_per_cu) * latency);
       if (used > 1) time += 4 * latency + 2 * used * sum_bytes * per_byte / compute_units;
       if (least == 0 || time < least) {
         least = time;
-        best = {index, used, split_tiles * depth};
+        best = {index, down, across, used, split_tiles * depth};
       }
     }
   }

@@ -16,6 +16,7 @@
 namespace fusedops::rocm {
 
 constexpr int kWaveSize = FUSEDOPS_RDNA ? 32 : 64;
+constexpr int kSimds = 4;  // of a compute unit, or on RDNA of the pair that HIP counts as one
 
 #ifdef __gfx950__
 constexpr int kLdsStages = 2;  // 160 KiB of LDS hold the next tiles beside the current ones

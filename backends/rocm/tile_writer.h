@@ -13,6 +13,8 @@ struct Destination {
   Epilogue epilogue;
   int64_t rows, cols;
   bool transposed;
+  bool gated;  // never transposed, and with no scale, bias or c
+  void* up_product;
 };
 
 // Where a sum waits in a slab that is `kCols` wide. Runs are permuted to spread a column over the banks.
@@ -40,11 +42,29 @@ __device__ __forceinline__ void finish_one(const Destination& destination, float
   finish_element(destination.epilogue, sum, load_bias_alpha(destination.epilogue, batch, col), batch, row, col);
 }
 
-__device__ __forceinline__ void store_run(void* data, DType dtype, int64_t offset, const float (&values)[kRun]) {
+template <int kCount>
+__device__ __forceinline__ void store_run(void* data, DType dtype, int64_t offset, const float (&values)[kCount]) {
+  if (!data) return;
   with_element_type(dtype, [&](auto type) {
-    const auto pack = Pack<decltype(type), kRun>::rounded(values);
-    __builtin_memcpy(static_cast<decltype(type)*>(data) + offset, &pack, sizeof pack);  // one store, however aligned
+    const auto pack = Pack<decltype(type), kCount>::rounded(values);
+    __builtin_memcpy(static_cast<decltype(type)*>(data) + offset, &pack, kCount * sizeof type);  // one store
   });
+}
+
+// out = silu(z) * up, for adjacent elements. Each of the three is stored if it has a place.
+template <int kCount>
+__device__ __forceinline__ void finish_gated(const Destination& destination, const float* z, const float* up,
+                                             int64_t batch, int64_t row, int64_t col) {
+  const Matrix& out = destination.epilogue.out;
+  const int64_t offset = offset_of(out, batch, row, col);
+  float gates[kCount], ups[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) gates[i] = z[i], ups[i] = up[i];
+  store_run(destination.epilogue.preactivation, out.dtype, offset, gates);
+  store_run(destination.up_product, out.dtype, offset, ups);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) gates[i] = activate<Activation::kSilu>(gates[i], 0.0f) * ups[i];
+  store_run(out.data, out.dtype, offset, gates);
 }
 
 // Finishes a run that is whole and adjacent in the output. Unless transposed, `terms` are those of its columns.
@@ -65,7 +85,7 @@ __device__ __forceinline__ void finish_run(const Destination& destination, Lanes
     }
   }
   const int64_t offset = offset_of(epilogue.out, batch, row, col);
-  if (epilogue.preactivation) store_run(epilogue.preactivation, epilogue.out.dtype, offset, values);
+  store_run(epilogue.preactivation, epilogue.out.dtype, offset, values);
   with_activation(epilogue.activation, [&](auto tag) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] = activate<decltype(tag)::value>(values[i], terms[i].slope);
@@ -107,6 +127,16 @@ __device__ __forceinline__ void write_tile(const typename Block::Wave& wave, flo
       const int64_t down = top + row / kFragment * Block::kWaveRows + pass * kFragment + row % kFragment;
       if (down >= destination.rows) break;
       const float* run = slab + slab_index<kCols>(row, col);
+      if (destination.gated) {
+        if (col >= kCols / 2) break;
+        const float* up = slab + slab_index<kCols>(row, col + kCols / 2);
+        if (whole) finish_gated<kRun>(reread(destination), run, up, batch, down, across);
+#pragma unroll 1
+        for (int i = 0; !whole && i < kRun && across + i < destination.cols; ++i) {
+          finish_gated<1>(reread(destination), run + i, up + i, batch, down, across + i);
+        }
+        continue;
+      }
       if (whole) {
         finish_run(reread(destination), *reinterpret_cast<const Lanes<float, kRun>*>(run), terms, batch, down, across);
         continue;

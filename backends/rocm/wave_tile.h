@@ -23,7 +23,7 @@ struct WaveTile {
 #pragma unroll
       for (int i = 0; i < kDown; ++i) rows[i] = Core::read_rows(a, row + i * kFragment, step, lane);
       if constexpr (kFlushesSubnormals && sizeof(T) == 2) {
-        accumulate_with_subnormals(rows, b, col, step, lane);
+        accumulate_with_subnormals(rows, any_subnormal<kDown>(rows), b, col, step, lane);
       } else {
 #pragma unroll
         for (int j = 0; j < kAcross; ++j) {
@@ -61,26 +61,24 @@ struct WaveTile {
     return __any(least[0] < kSmallestNormal - 1 || least[1] < kSmallestNormal - 1);
   }
 
-  // Fragments that the half instruction would flush go through the slower float32 one instead.
-  __device__ __forceinline__ void accumulate_with_subnormals(const Fragment (&rows)[kDown], const char* b, int col,
-                                                             int step, int lane) {
-    const bool in_rows = any_subnormal<kDown>(rows);
+  // Fragments that the half instruction would flush go through the slower float32 one instead. This recurses over the
+  // columns' fragments: LLVM 19 finds the loop too long to unroll, and then keeps the sums in memory.
+  template <int kColumn = 0>
+  __device__ __forceinline__ void accumulate_with_subnormals(const Fragment (&rows)[kDown], bool in_rows, const char* b,
+                                                             int col, int step, int lane) {
+    const Fragment columns = Core::read_columns(b, col + kColumn * kFragment, step, lane);
+    const bool widen = in_rows || any_subnormal<1>(&columns);
+    if (widen) {
 #pragma unroll
-    for (int j = 0; j < kAcross; ++j) {
-      const Fragment columns = Core::read_columns(b, col + j * kFragment, step, lane);
-      const bool widen = in_rows || any_subnormal<1>(&columns);
-      if (widen) {
-#pragma unroll
-        for (int i = 0; i < kDown; ++i) {
-          Core::multiply_as_float(sums[i][j], {{unhoisted(rows[i].chunks[0])}}, columns);
-        }
-      }
-      if (!__builtin_amdgcn_readfirstlane(
-              unhoisted<int>(widen))) {  // as an `else`, it would get its own copy of the sums
-#pragma unroll
-        for (int i = 0; i < kDown; ++i) Core::multiply(sums[i][j], rows[i], columns);
-      }
+      for (int i = 0; i < kDown; ++i)
+        Core::multiply_as_float(sums[i][kColumn], {{unhoisted(rows[i].chunks[0])}}, columns);
     }
+    // As an `else`, this would get its own copy of the sums.
+    if (!__builtin_amdgcn_readfirstlane(unhoisted<int>(widen))) {
+#pragma unroll
+      for (int i = 0; i < kDown; ++i) Core::multiply(sums[i][kColumn], rows[i], columns);
+    }
+    if constexpr (kColumn + 1 < kAcross) accumulate_with_subnormals<kColumn + 1>(rows, in_rows, b, col, step, lane);
   }
 };
 

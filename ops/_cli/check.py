@@ -1,4 +1,4 @@
-"""python -m ops check: runs the ops on this machine's device against float64."""
+"""python -m ops check: runs the ops on this machine's device against float64, then times a few beside PyTorch's."""
 
 import argparse
 import os
@@ -12,6 +12,7 @@ from .._matmul.accuracy import assert_accurate, assert_gradients_accurate
 from .._matmul.cases import Case
 from .._matmul.operator import fused_matmul
 from .._native.backends import SERVING, Kernel
+from .speed import print_timings
 
 CASES = {
     "matmul_prelu": Case(1024, 640, 256, float32_terms=True, float32_out=True),
@@ -70,4 +71,5 @@ def main(argv: list[str]) -> int:
             outcomes.append(False)
             print(f"FAILED  {title}: {error}")
     print(f"{sum(outcomes)} of {len(outcomes)} checks passed")
-    return 0 if all(outcomes) else 1
+    # With no backend, both sides would be PyTorch's.
+    return 0 if all(outcomes) and (backend is None or print_timings(device)) else 1

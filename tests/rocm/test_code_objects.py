@@ -1,15 +1,20 @@
-"""What the compiler made of the kernels. FUSEDOPS_ROCM_LIBRARY names a library built for all five architectures."""
+"""What the compilers made of the kernels, for all five architectures.
+
+FUSEDOPS_ROCM_LIBRARY names the library that LLVM 22 built. FUSEDOPS_ROCM_OBJECTS names a folder with the GEMM as LLVM
+19 and 20, the bases of ROCm 6.4 and 7, compile it.
+"""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from code_objects import blocks_per_compute_unit, kernels_in, llvm, prefetches
 
+from build_support.job import ROOT
 from build_support.rocm import ARCHITECTURES
 
 LIBRARY = os.environ.get("FUSEDOPS_ROCM_LIBRARY")
@@ -26,17 +31,6 @@ PRODUCTS = {
 WIDE_LOAD, WIDE_STORE = r"global_load_(?:dwordx4|b128)", r"global_store_(?:dwordx4|b128)"
 
 
-@dataclass
-class Kernel:
-    name: str
-    resources: dict
-    code: str
-
-
-def llvm(tool, *arguments):
-    return subprocess.run([f"llvm-{tool}-22", *arguments], check=True, capture_output=True, text=True).stdout
-
-
 @pytest.fixture(scope="module")
 def code_objects(tmp_path_factory):
     folder = tmp_path_factory.mktemp("code_objects")
@@ -51,16 +45,16 @@ def architecture(request):
 
 @pytest.fixture(scope="module")
 def kernels(code_objects, architecture):
-    found = []
-    for path in code_objects.glob(f"*-{architecture}"):
-        _, *parts = re.split(r"(?m)^<(\w+)>:$", llvm("objdump", "-d", "--no-leading-addr", path))
-        code = dict(zip(parts[::2], parts[1::2], strict=True))
-        records = re.split(r"(?m)^  - ", llvm("readelf", "--notes", path))[1:]
-        listed = [dict(re.findall(r"(?m)^    \.(\w+): +(\w+)$", record)) for record in records]
-        resources = {each["name"]: each for each in listed if "name" in each}
-        for symbol, name in zip(resources, llvm("cxxfilt", *resources).splitlines(), strict=True):
-            found.append(Kernel(name, resources[symbol], code[symbol]))
-    return found
+    return [kernel for path in code_objects.glob(f"*-{architecture}") for kernel in kernels_in(path)]
+
+
+@pytest.fixture(scope="module", params=["llvm19", "llvm20", "llvm22"])
+def gemms(request, kernels, architecture):
+    if (request.param, architecture) == ("llvm19", "gfx950"):
+        pytest.skip("LLVM 19 does not know gfx950")
+    if request.param != "llvm22":
+        kernels = kernels_in(Path(os.environ["FUSEDOPS_ROCM_OBJECTS"], f"{request.param}-{architecture}.o"))
+    return named(kernels, "gemm_kernel")
 
 
 def named(kernels, pattern):
@@ -69,29 +63,43 @@ def named(kernels, pattern):
     return matches
 
 
-def test_products_use_the_matrix_instructions(kernels, architecture):
+def test_products_use_the_matrix_instructions(gemms, architecture):
     for element, instruction in zip(("__half", "__hip_bfloat16", "float"), PRODUCTS[architecture], strict=True):
-        for kernel in named(kernels, f"gemm_kernel<{element},"):
+        for kernel in named(gemms, f"gemm_kernel<{element},"):
             assert instruction in kernel.code, kernel.name
 
 
-def test_products_move_16_bytes_at_a_time(kernels):
-    for kernel in named(kernels, "gemm_kernel"):
+def test_products_move_16_bytes_at_a_time(gemms):
+    for kernel in gemms:
         assert len(re.findall(WIDE_LOAD, kernel.code)) >= 8, kernel.name
         assert re.search(r"ds_(read|load)_b128", kernel.code), kernel.name
         assert re.search(r"ds_(write|store)_b128", kernel.code), kernel.name
 
 
+def test_the_next_tiles_load_while_the_products_run(gemms, architecture):
+    for kernel in gemms:
+        loads, waits = prefetches(kernel, WIDE_LOAD, "|".join(PRODUCTS[architecture]))
+        assert (len(loads), waits) == (8, []), kernel.name
+
+
+def test_as_many_blocks_fit_as_the_planner_assumes(gemms, architecture):
+    shapes = re.search(r"kTileShapes\[\] = (.*);", (ROOT / "backends/rocm/planner.h").read_text())[1]
+    assumed = [int(blocks) for blocks in re.findall(r"(\d+)}", shapes)]
+    for kernel in gemms:
+        shape = int(re.search(r"(\d)>", kernel.name)[1])
+        assert blocks_per_compute_unit(kernel, architecture) >= assumed[shape], kernel.name
+
+
 def test_tile_kernels_move_16_bytes_at_a_time(kernels):
     aligned_tiles = named(kernels, r"elementwise_kernel<(\w+), \1, .*Reading\)0>")
-    for kernel in aligned_tiles + named(kernels, r"activation_backward_kernel<\w+, [48]>"):
+    for kernel in aligned_tiles + named(kernels, r"activation_backward_kernel<\w+, [48],"):
         assert len(re.findall(WIDE_LOAD, kernel.code)) >= 2, kernel.name
         assert re.search(WIDE_STORE, kernel.code), kernel.name
 
 
-def test_nothing_spills(kernels):
+def test_nothing_spills(kernels, gemms):
     fields = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
-    spills = {kernel.name: [int(kernel.resources[field]) for field in fields] for kernel in named(kernels, "")}
+    spills = {kernel.name: [int(kernel.resources[field]) for field in fields] for kernel in [*kernels, *gemms]}
     assert not {name: counts for name, counts in spills.items() if any(counts)}
 
 

@@ -109,6 +109,15 @@ def test_first_use_check_passes_on_right_kernels():
                 assert model.launches > before
 
 
+def test_a_launch_reports_its_own_error_only():
+    # The model's hipGetLastError always has another library's error to report.
+    with running_on("gfx942") as model:
+        assert ops.tanh(ops.matmul(torch.zeros(2, 2), torch.zeros(2, 2))).tolist() == [[0, 0], [0, 0]]
+        model.refuses_launches = True
+        with pytest.raises(RuntimeError, match="invalid launch configuration"):
+            ops.matmul(torch.zeros(2, 2), torch.zeros(2, 2))
+
+
 def test_catches_a_wrong_lane_layout():
     with running_on(WRONG_LAYOUT), pytest.raises(AssertionError, match="elements are wrong"):
         check(Case(16, 16, 16, torch.float16))

@@ -20,6 +20,7 @@ COMPILER = os.environ.get("FUSEDOPS_MODEL_CXX")
 FOLDER = ROOT / "build/wavefront-model"
 MODEL = ROOT / "tests/rocm/model"
 WRONG_LAYOUT = "gfx1100_wrong_layout"  # gfx1100, with its sums read as if it were gfx1201
+CAPABILITIES = {"gfx90a": 90, "gfx942": 94, "gfx950": 95, "gfx1100": 110, "gfx1201": 120}
 
 _PLAIN = [COMPILER, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-mf16c", "-mfma", "-Wno-psabi", f"-I{MODEL}"]
 _SANITIZE = ["-fsanitize=address,alignment", "-fsanitize-trap=alignment", "-shared-libasan"]
@@ -28,10 +29,8 @@ _LINKER = [COMPILER, *_SANITIZE, "--rtlib=compiler-rt"]  # older libgcc cannot c
 
 
 class Settings(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_int)
-        for name in ("wave_size", "compute_units", "dropped_barrier", "launches", "first_block_threads")
-    )
+    _NAMES = "wave_size compute_units capability dropped_barrier refuses_launches launches first_block_threads"
+    _fields_ = tuple((name, ctypes.c_int) for name in _NAMES.split())
 
 
 def _with_wrong_layout(matmul):
@@ -56,10 +55,9 @@ def backends():
 
     shared = Job(FOLDER / "shared", headers)
     objects = [shared.compile(_KERNEL, source) for source in shared_sources]
+    objects.append(shared.compile([*_KERNEL, f"-I{FOLDER / 'hip'}", "-D__gfx942__"], MODEL / "planner_probe.cpp"))
     objects.append(shared.compile([*_PLAIN, "-O2"], MODEL / "wavefront.cpp"))
-    objects += [
-        shared.compile(binding, source) for source in [*BINDING.glob("matmul*.cpp"), BINDING / "elementwise.cpp"]
-    ]
+    objects += [shared.compile(binding, source) for source in BINDING.glob("*.cpp") if source.name != "binding.cpp"]
     shared.run()
 
     def build(name):
@@ -87,7 +85,9 @@ def running_on(name, compute_units=8):
     """Serves the CPU with one architecture's kernels, and gives the model's settings."""
     backend = backends()[name]
     settings = Settings.in_dll(backend.library, "settings")
-    settings.__init__(64 if name.startswith("gfx9") else 32, compute_units, 0, 0, 0)
+    settings.__init__(
+        64 if name.startswith("gfx9") else 32, compute_units, CAPABILITIES[name.partition("_")[0]], 0, 0, 0, 0
+    )
     with serving_cpu(backend), pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSEDOPS_REQUIRE_NATIVE", "1")
         yield settings

@@ -1,6 +1,4 @@
 // Gated and grouped products, and the parts of their backward passes that no dense product covers.
-#ifdef FUSEDOPS_CUDA
-
 #include "../gradients_abi.h"
 #include "folding.h"
 #include "predicates.h"
@@ -69,6 +67,12 @@ std::array<Tensor, 3> gated_matmul(const Tensor& a, const Tensor& b, const Tenso
   return std::move(products.results);
 }
 
+FUSEDOPS_BIND(gated_matmul,
+              "(Tensor a, Tensor b, Tensor b_up, bool float32_out, bool allow_tf32, bool keep) "
+              "-> (Tensor?, Tensor?, Tensor?)");
+
+#ifdef FUSEDOPS_CUDA
+
 // bias is [N] or [G, N].
 std::array<Tensor, 3> grouped_matmul(const Tensor& a, const Tensor& b, const Tensor& offsets,
                                      const OptionalTensor& bias, const OptionalTensor& b_up,
@@ -126,11 +130,6 @@ std::array<Tensor, 2> gate_backward(const Tensor& grad, const Tensor& z, const T
   return results;
 }
 
-}  // namespace
-
-FUSEDOPS_BIND(gated_matmul,
-              "(Tensor a, Tensor b, Tensor b_up, bool float32_out, bool allow_tf32, bool keep) "
-              "-> (Tensor?, Tensor?, Tensor?)");
 FUSEDOPS_BIND(grouped_matmul,
               "(Tensor a, Tensor b, Tensor offsets, Tensor? bias, Tensor? b_up, Tensor? row_index, int activation, "
               "bool float32_out, bool allow_tf32, bool keep) -> (Tensor?, Tensor?, Tensor?)");
@@ -138,6 +137,7 @@ FUSEDOPS_BIND(grouped_outer,
               "(Tensor left, Tensor right, Tensor offsets, bool float32_out, bool allow_tf32) -> Tensor?");
 FUSEDOPS_BIND(gate_backward, "(Tensor grad, Tensor z, Tensor up, int activation) -> (Tensor?, Tensor?)");
 
-}  // namespace fusedops::binding
-
 #endif
+
+}  // namespace
+}  // namespace fusedops::binding

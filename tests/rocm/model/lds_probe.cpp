@@ -23,7 +23,8 @@ int write_offsets(int thread, bool k_dense, int* offsets) {
   const Operand operand{source, kLines, 0, k_dense ? kTileDepth<T> : 1, k_dense ? 1 : kLines, k_dense};
   threadIdx.x = thread;
   OperandLoader<T, kLines> loader(operand, 0, 0, 0);
-  loader.fetch(kTileDepth<T>);
+  loader.gather(kTileDepth<T>);
+  loader.prefetch(kTileDepth<T>);
   loader.deposit(tile);
   int stores = 0;  // one for each line that the thread wrote to
   for (const char* line = tile; line < tile + kTileBytes; line += kLineBytes) {

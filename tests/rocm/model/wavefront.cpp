@@ -9,7 +9,7 @@ dim3 threadIdx, blockIdx, gridDim;
 
 // Shared with wavefront_model.py.
 struct Settings {
-  int wave_size, compute_units, dropped_barrier;
+  int wave_size, compute_units, capability, dropped_barrier, refuses_launches;
   int launches, first_block_threads;  // counted up and noted here, for the tests to read
 };
 __attribute__((visibility("default"))) Settings settings;
@@ -49,8 +49,14 @@ struct Fiber {
 alignas(16) void* stacks[kMaxThreads][kStackWords + 24];  // the odd pitch spreads the stacks over the cache
 Fiber fibers[kMaxThreads];
 void* scheduler;
-void (*current_kernel)(const void*);
-const void* current_arguments;
+
+// As with HIP, a launch does not say what type its struct has. x86-64 passes any of over 16 bytes as a copy on the
+// stack, so a kernel can be given this one instead, whose end holds whatever followed the real one.
+struct AnyArguments {
+  uint64_t words[256];
+};
+void (*current_kernel)(AnyArguments);
+AnyArguments current_arguments;
 
 // Lanes that have resumed fill one buffer while the others still read the last.
 Exchange exchanges[2];
@@ -106,13 +112,15 @@ void run_block(unsigned threads, bool backwards) {
 
 }  // namespace
 
-bool run_grid(dim3 grid, dim3 block, void (*kernel)(const void*), const void* arguments) {
+bool run_grid(dim3 grid, dim3 block, const void* kernel, const void* arguments) {
+  if (settings.refuses_launches) return false;
   if (grid.x == 0 || grid.y == 0 || block.x == 0 || block.x > kMaxThreads) return false;
   if (uint64_t{grid.x} * block.x > UINT32_MAX) return false;
   if (block.x % settings.wave_size || block.y * block.z * grid.z != 1) fail("this shape of grid is not modelled");
   if (settings.launches++ == 0) settings.first_block_threads = block.x;
-  current_kernel = kernel;
-  current_arguments = arguments;
+  current_kernel = reinterpret_cast<void (*)(AnyArguments)>(const_cast<void*>(kernel));
+  auto* word = static_cast<const volatile uint64_t*>(arguments);  // not memcpy, which the sanitizer watches
+  for (uint64_t& copy : current_arguments.words) copy = *word++;
   gridDim = grid;
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
     for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block(block.x, blockIdx.x % 2);
@@ -135,6 +143,7 @@ const Exchange& exchange(const void* value, size_t bytes) {
 
 int wave_size() { return settings.wave_size; }
 int compute_units() { return settings.compute_units; }
+int capability() { return settings.capability; }
 
 void multiply_matrices(LaneLayout layout, const float* a, const float* b, int count, float* sums) {
   if ((layout == LaneLayout::kMfma) != (settings.wave_size == 64)) fail("this instruction needs the other wave size");

@@ -15,8 +15,8 @@ extern dim3 threadIdx, blockIdx, gridDim;
 
 namespace model {
 
-// Runs `kernel(arguments)` in every thread of the grid. False if HIP would refuse the configuration.
-bool run_grid(dim3 grid, dim3 block, void (*kernel)(const void*), const void* arguments);
+// Runs `kernel`, which takes one struct, in every thread of the grid. False if HIP would refuse the configuration.
+bool run_grid(dim3 grid, dim3 block, const void* kernel, const void* arguments);
 
 // `line` is where the kernel's source has it, so that a test can take one barrier out.
 void barrier(int line);
@@ -32,6 +32,7 @@ const Exchange& exchange(const void* value, size_t bytes);
 
 int wave_size();
 int compute_units();
+int capability();
 
 // Where the operands and results of a 16x16 matrix instruction lie, from AMD's matrix instruction calculator.
 enum class LaneLayout { kMfma, kWmmaGfx11, kWmmaGfx12 };

@@ -37,29 +37,32 @@ inline int __any(int predicate) {
   return predicate;
 }
 
-enum hipError_t { hipSuccess, hipErrorInvalidConfiguration };
-enum hipDeviceAttribute_t { hipDeviceAttributeMultiprocessorCount };
+enum hipError_t { hipSuccess, hipErrorOutOfMemory, hipErrorInvalidConfiguration };
+enum hipDeviceAttribute_t {
+  hipDeviceAttributeMultiprocessorCount,
+  hipDeviceAttributeComputeCapabilityMajor,
+  hipDeviceAttributeComputeCapabilityMinor,
+};
 using hipStream_t = struct Stream*;
 
-inline hipError_t last_error = hipSuccess;
+// As under ROCm 7 after another library's call has failed. No test passes if we take that error for ours.
+inline hipError_t hipGetLastError() { return hipErrorOutOfMemory; }
 
-inline hipError_t hipGetLastError() { return last_error; }
-inline const char* hipGetErrorString(hipError_t) { return "invalid launch configuration"; }
+inline const char* hipGetErrorString(hipError_t error) {
+  return error == hipErrorOutOfMemory ? "out of memory" : "invalid launch configuration";
+}
 
 inline hipError_t hipGetDeviceCount(int* count) {
   *count = 1;
   return hipSuccess;
 }
 
-inline hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t, int) {
-  *value = model::compute_units();
+inline hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
+  const int values[] = {model::compute_units(), model::capability() / 10, model::capability() % 10};
+  *value = values[attribute];
   return hipSuccess;
 }
 
-template <typename Arguments>
-void hipLaunchKernelGGL(void (*kernel)(Arguments), dim3 grid, dim3 block, size_t, hipStream_t,
-                        const Arguments& arguments) {
-  const auto call = [&] { kernel(arguments); };
-  const auto thunk = [](const void* closure) { (*static_cast<decltype(&call)>(closure))(); };
-  last_error = model::run_grid(grid, block, thunk, &call) ? hipSuccess : hipErrorInvalidConfiguration;
+inline hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t, hipStream_t) {
+  return model::run_grid(grid, block, kernel, arguments[0]) ? hipSuccess : hipErrorInvalidConfiguration;
 }
