@@ -4,6 +4,7 @@ import re
 import subprocess
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 
 WAIT_FOR_GLOBAL_LOADS = r"s_waitcnt .*vmcnt|s_wait_loadcnt"
 
@@ -19,6 +20,7 @@ def llvm(tool, *arguments):
     return subprocess.run([f"llvm-{tool}-22", *arguments], check=True, capture_output=True, text=True).stdout
 
 
+@cache
 def kernels_in(path):
     listing = llvm("objdump", "-d", "--symbolize-operands", "--no-leading-addr", path)
     _, *parts = re.split(r"(?m)^<(_Z\w+)>:$", listing)
