@@ -7,13 +7,13 @@ import torch
 from ascend_emulation import mapped, mirror, sparse_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llm_support import assert_gated
 from matmul_cases import DTYPES, Case, assert_accurate
 from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
 
 import ops
 from ops import tiling
 from ops._core.checks import ACTIVATIONS
-from ops._matmul.accuracy import assert_within
 from ops._matmul.cases import LAYOUTS
 from ops._matmul.operator import fused_matmul
 from ops._matmul.spec import Problem
@@ -115,9 +115,7 @@ def test_a_kept_plan_serves_only_calls_like_its_own(emulator):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_gated_product_is_two_launches_and_rounds_once(emulator, dtype):
     a, b = Case(33, 2 * 45, 70, dtype, a_batch=(2,)).build()[:2]
-    gate, up = (a.double() @ b.double()).chunk(2, -1)
-    expected = torch.nn.functional.silu(gate) * up
-    assert_within(ops.matmul_gated_silu(a, *b.chunk(2, 1)), expected, 2**-15 * expected.abs() + 1e-5)
+    assert_gated(ops.matmul_gated_silu(a, *b.chunk(2, 1)), a, *b.chunk(2, 1))
     assert len(emulator.launches) == 2
 
 

@@ -2,13 +2,23 @@
 
 import pytest
 import torch
-from matmul_cases import DTYPES, Case
-from torch.nn.functional import silu
-from wavefront_model import running_on
+from llm_support import assert_gated
+from matmul_cases import DTYPES, Case, assert_accurate
+from test_gated import (  # noqa: F401
+    make,
+    test_batches_and_their_gradients,
+    test_gradients,
+    test_leading_axes_that_do_not_fold,
+    test_special_values,
+    test_values,
+    test_weights_are_read_where_they_lie,
+)
+from wavefront_model import on_device, running_on
 
 import ops
 from build_support.rocm import ARCHITECTURES
-from ops._matmul.accuracy import assert_within, relative_rms_error
+from ops._matmul.operator import with_preactivation
+from ops._matmul.spec import Problem
 
 
 def operands(m, n, k, dtype, **options):
@@ -17,13 +27,15 @@ def operands(m, n, k, dtype, **options):
     return a, b_gate, Case(m, n, k, dtype, b_layout="row-offset", **options).build().b
 
 
-def definition(a, b_gate, b_up):
-    return silu(a @ b_gate) * (a @ b_up)
+@pytest.fixture
+def device():
+    """For the tests of every device that are imported above."""
+    with on_device("model") as device:
+        yield device
 
 
-def assert_gated(tensors):
-    expected = definition(*(tensor.double() for tensor in tensors))
-    assert_within(ops.matmul_gated_silu(*tensors), expected, 1e-5 * (1 + expected.abs()))
+def check_gated(tensors):
+    assert_gated(ops.matmul_gated_silu(*tensors), *tensors)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -33,23 +45,21 @@ def assert_gated(tensors):
 )
 def test_each_tile_is_one_launch(shape, dtype, threads, architecture):
     with running_on(architecture, compute_units=1) as model:
-        assert_gated(operands(*shape, dtype))
+        check_gated(operands(*shape, dtype))
     assert (model.launches, model.first_block_threads) == (1, threads)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_split_k(dtype):
     with running_on("gfx942", compute_units=304) as model:
-        assert_gated(operands(3, 70, 700, dtype, a_batch=(2,), b_batch=(2,)))
+        check_gated(operands(3, 70, 700, dtype, a_batch=(2,), b_batch=(2,)))
     assert model.launches == 2
 
 
-@pytest.mark.parametrize(("k", "compute_units"), [(20, 1), (700, 304)])
-def test_gradients_come_from_the_kept_products(k, compute_units):
-    def gradients(function, dtype):
-        leaves = [tensor.to(dtype).requires_grad_() for tensor in operands(9, 70, k, torch.float32)]
-        return torch.autograd.grad(function(*leaves).sum(), leaves)
-
-    with running_on("gfx942", compute_units=compute_units):
-        found = gradients(ops.matmul_gated_silu, torch.float32)
-    assert max(map(relative_rms_error, found, gradients(definition, torch.float64))) < 1e-6
+def test_split_k_keeps_both_products():
+    a, b_gate, b_up = operands(9, 70, 700, torch.float32)
+    with running_on("gfx942", compute_units=304) as model:
+        _, z, up = with_preactivation(*Problem(a, b_gate, activation="silu", b_up=b_up))
+    assert model.launches == 2
+    assert_accurate(z, Problem(a, b_gate))
+    assert_accurate(up, Problem(a, b_up))

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 from matmul_cases import Case, assert_accurate
-from test_model_gated import assert_gated, operands
+from test_model_gated import check_gated, operands
 from wavefront_model import backends, running_on
 
 import ops
@@ -92,7 +92,7 @@ def test_the_library_plan_is_right_in_at_most_one_pass(library, case, launches):
 
 
 def test_a_gated_product_is_one_pass_too(library):
-    assert_gated(operands(9, 20, 17, torch.bfloat16))
+    check_gated(operands(9, 20, 17, torch.bfloat16))
     assert library.launches == 1
 
 

@@ -13,7 +13,8 @@ from . import binding
 from .product import gated_matmul, matmul
 from .vector import elementwise
 
-# Each has the signature of the GPUs' private op of its name, and raises Unavailable for a call that it cannot serve.
+# Each has the signature of the GPUs' private op of its name. It takes checked arguments, and raises Unavailable for a
+# call that it cannot serve.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"matmul": matmul, "gated_matmul": gated_matmul, "elementwise": elementwise}
 
 

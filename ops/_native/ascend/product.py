@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import tiling
-from ..._core.checks import ACTIVATIONS, FLOAT_DTYPES, check_operand, product_shape
+from ..._core.checks import ACTIVATIONS, product_shape
 from ..._core.tensors import empty_result
 from ...tiling.chips import SYSTEM_WORKSPACE_BYTES, VECTOR_CORES_PER_CUBE
 from ...tiling.problem import ACCUMULATOR_BYTES, INT32_MAX, ceil_div
@@ -78,15 +78,8 @@ def matmul(
 
 def gated_matmul(
     a: Tensor, b: Tensor, b_up: Tensor, float32_out: bool, allow_tf32: bool, keep: bool
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """silu(a @ b) * (a @ b_up) in two launches, and if they are to be kept, both products."""
-    is_product = a.dim() > 0 and b.dim() > 1 and a.shape[-1] == b.shape[-2] and b.shape == b_up.shape
-    if (
-        not is_product
-        or a.dtype not in FLOAT_DTYPES
-        or any((x.dtype, x.device) != (a.dtype, a.device) for x in (b, b_up))
-    ):
-        return None, None, None  # the caller says what is wrong
     up, _ = _run(Inputs(a, b_up), Epilogue(out_dtype=torch.float32), keep=False)
     gate = Epilogue(ACTIVATIONS["silu"], torch.float32 if float32_out else None, gated=True)
     out, z = _run(Inputs(a, b, c=up), gate, keep)
@@ -97,7 +90,7 @@ def _run(inputs: Inputs, epilogue: Epilogue, keep: bool) -> tuple[Tensor, Tensor
     inputs = Inputs._make(x if x is None else binding.plain(x) for x in inputs)
     # The numbers count by their bits, since -0.0 == 0.0.
     key = (*(x if x is None else layouts.form_of(x) for x in inputs), *epilogue[:3], struct.pack("3d", *epilogue[3:]))
-    shape, launch = _launches.get(key) or (_checked_shape(inputs.a, inputs.b), None)
+    shape, launch = _launches.get(key) or (product_shape("matmul", inputs.a, inputs.b), None)
     out = inputs.a.new_empty(shape, dtype=epilogue.out_dtype)
     z = torch.empty_like(out) if keep else None
     if not out.numel():
@@ -111,12 +104,6 @@ def _run(inputs: Inputs, epilogue: Epilogue, keep: bool) -> tuple[Tensor, Tensor
             _launches[key] = shape, launch
     binding.kernels.matmul(*inputs, out, z, *launch)
     return out, z
-
-
-def _checked_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
-    check_operand("matmul", "a", a, FLOAT_DTYPES, a.device)
-    check_operand("matmul", "b", b, (a.dtype,), a.device)
-    return product_shape("matmul", a, b)
 
 
 def _plan(inputs: Inputs, epilogue: Epilogue, out: Tensor) -> tuple[Inputs, Launch]:
