@@ -7,12 +7,15 @@ from torch import Tensor
 
 from . import compat
 
+_CAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype that autocast would give the tensor for a matrix product; None if it would leave it alone."""
-    is_enabled = compat.is_autocast_on() and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
-    is_eligible = is_enabled and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return torch.get_autocast_dtype(tensor.device.type) if is_eligible else None
+    if not compat.is_autocast_on() or tensor.dtype not in _CAST_DTYPES or tensor.is_meta:
+        return None
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the first is several times quicker
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def cast_operand(x: Any) -> Any:

@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that the package uses. tests/api/test_compat.py pins what each one does."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ LeafNode = _C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)  # what stands for a plain tensor in the compiler
 
-any_requires_grad = _C._any_requires_grad
 is_autocast_on = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
 below_autograd = _C._AutoDispatchBelowAutograd
@@ -34,6 +34,7 @@ unsafe_view = torch.ops.aten._unsafe_view  # a view that autograd takes for a ne
 _PLAIN_OPERANDS = frozenset([Tensor, nn.Parameter, type(None)])
 _PLAIN_TYPES = _PLAIN_OPERANDS | {bool, int, float, str, torch.dtype}
 _OLD_VMAP: Any = _C._parse_dispatch_key("VmapMode")
+_is_grad_enabled, _has_function_mode = _C.is_grad_enabled, _C._is_torch_function_mode_enabled
 _fp32_precision = _C._get_fp32_precision_getter
 _unwrap_if_dead = _C._functorch.unwrap_if_dead
 
@@ -60,7 +61,7 @@ def is_plain_eager(*arguments: Any) -> bool:
         not is_dynamo_compiling()
         and _PLAIN_TYPES.issuperset(map(type, arguments))
         and not _C._len_torch_dispatch_stack()
-        and not _C._is_torch_function_mode_enabled()
+        and not _has_function_mode()
         and not _C._is_tracing()
         and not is_func_transforming()
         and not _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
@@ -69,16 +70,16 @@ def is_plain_eager(*arguments: Any) -> bool:
 
 def needs_no_dispatch(is_cuda: bool | None, x: Any, y: Any = None, bias: Any = None, alpha: Any = None) -> bool:
     """Whether these are plain tensors, x on that side, for which there is no autograd, autocast or compiler to ask."""
+    if is_dynamo_compiling() or type(x) is not Tensor or x.is_cuda is not is_cuda or forward_ad._current_level >= 0:
+        return False
+    is_recording = _is_grad_enabled()
     return (
-        not is_dynamo_compiling()
-        and type(x) is Tensor
-        and x.is_cuda is is_cuda
-        and type(y) in _PLAIN_OPERANDS
-        and type(bias) in _PLAIN_OPERANDS
-        and type(alpha) in _PLAIN_OPERANDS
-        and not (_C.is_grad_enabled() and any_requires_grad(x, y, bias, alpha))
+        (y is None or (type(y) in _PLAIN_OPERANDS and not (is_recording and y.requires_grad)))
+        and (bias is None or (type(bias) in _PLAIN_OPERANDS and not (is_recording and bias.requires_grad)))
+        and (alpha is None or (type(alpha) in _PLAIN_OPERANDS and not (is_recording and alpha.requires_grad)))
+        and not (is_recording and x.requires_grad)
         and not is_autocast_on()
-        and forward_ad._current_level < 0
+        and not _has_function_mode()
     )
 
 
@@ -93,8 +94,8 @@ def are_plain_operands(x: Any, y: Any, bias: Any, alpha: Any) -> bool:
 
 
 def native_function(operator: Operator) -> Function:
-    """The operator without the Python frame around it."""
-    return operator._op
+    """The cheapest call of the operator. It goes to the dispatcher with no look for `__torch_function__`."""
+    return partial(_C._dispatch_call_boxed, operator._handle)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

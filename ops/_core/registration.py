@@ -23,9 +23,12 @@ _standard_forms: dict[compat.Operator, Function] = {}
 
 def needs_autograd(*arguments: Any) -> bool:
     """Whether a call may have to record a gradient or carry a tangent."""
-    return (torch.is_grad_enabled() and compat.any_requires_grad(*arguments)) or (
-        compat.is_forward_ad_on()
-        and any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments)
+    if torch.is_grad_enabled():
+        for x in arguments:
+            if x is not None and getattr(x, "requires_grad", False):
+                return True
+    return compat.is_forward_ad_on() and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments
     )
 
 

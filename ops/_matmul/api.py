@@ -69,9 +69,7 @@ def matmul_gated_silu(a: Tensor, b_gate: Weight, b_up: Weight, *, out_dtype: tor
 
     The weights are read where they lie: two tensors, or two halves of one. Both may be quantised instead.
     """
-    if isinstance(b_gate, PackedWeight) != isinstance(b_up, PackedWeight):
-        raise TypeError("matmul_gated_silu: b_gate and b_up must both be quantised or both be tensors")
-    if not isinstance(b_up, PackedWeight):
+    if b_up is None:
         check_tensor("matmul_gated_silu", "b_up", b_up)
     return _matmul_gated_silu(a, b_gate, b_up, out_dtype)
 
@@ -92,7 +90,8 @@ def grouped_matmul(
     a is [T, K], b is [G, K, N], bias is [N] or [G, N], and offsets is int32 [G] on their device. With b_up, the result
     is multiplied by a[rows] @ b_up[g]. With row_index, a[row_index] takes the place of a.
     """
-    check_tensor("grouped_matmul", "offsets", offsets)
+    if not isinstance(offsets, Tensor):
+        check_tensor("grouped_matmul", "offsets", offsets)
     return _grouped_matmul(a, b, offsets, bias, b_up, row_index, _activation("grouped_matmul", activation), out_dtype)
 
 

@@ -12,11 +12,12 @@ from .._core import compat
 from .._core.autocast import cast_operand, cast_term
 from .._core.checks import ACTIVATIONS
 from .._core.compat import allows_tf32, needs_no_dispatch
+from .._core.registration import needs_autograd
 from .._native.backends import explained
 from .autograd import save_call
 from .native import DENSE, refusal
 from .operator import derivatives
-from .spec import NEEDS_PREACTIVATION, Problem
+from .spec import NEEDS_PREACTIVATION, PackedWeight, Problem
 
 _FLOAT32 = torch.float32
 
@@ -28,6 +29,8 @@ def bypass(
     if b is None or not (out_dtype is None or out_dtype is _FLOAT32):
         return None
     if not needs_no_dispatch(DENSE.shortcut_is_cuda, a, b, bias, alpha):
+        if isinstance(b, PackedWeight):
+            return b.bypass(op, a, bias, alpha, activation, out_dtype, slope)
         return _with_autocast_or_autograd(op, a, b, bias, alpha, activation, out_dtype, slope)
     allow_tf32 = a.dtype is _FLOAT32 and allows_tf32("matmul")
     try:
@@ -47,7 +50,7 @@ def _with_autocast_or_autograd(op: str, a: Any, b: Any, bias: Any, alpha: Any, *
         cast = cast_operand(a), cast_operand(b), cast_term(bias), cast_term(alpha)
         with compat.autocast_off():
             return None if compat.is_autocast_on() else bypass(op, *cast, *options)
-    if a.dtype is torch.float64 or not (torch.is_grad_enabled() and compat.any_requires_grad(a, b, bias, alpha)):
+    if a.dtype is torch.float64 or not needs_autograd(b, a, bias, alpha):
         return None
     activation, out_dtype, slope = options
     results = _record(a, b, bias, alpha, (activation, slope, 1.0, 1.0, out_dtype, False, "matmul", op))

@@ -58,12 +58,15 @@ def _is_left_to_binding(problem: Problem, kernel: Kernel) -> bool:
     a = problem.a
     if not (isinstance(a, Tensor) and isinstance(problem.b, Tensor) and a.is_cuda is kernel.shortcut_is_cuda):
         return False
-    if kernel is GROUPED or problem.out_dtype is not None or problem.row_index is not None:
+    if problem.out_dtype is not None or problem.activation not in ACTIVATIONS:
         return False
     if kernel is DENSE:
-        return problem.beta != 0 and problem.activation in ACTIVATIONS
-    is_plain = problem.bias is problem.c is None and problem.scale == 1 and not problem.transposed_out
-    return is_plain and problem.activation == "silu"
+        return problem.beta != 0 and problem.row_index is None
+    if problem.c is not None or problem.scale != 1 or problem.transposed_out or problem.activation == "prelu":
+        return False
+    if kernel is GATED:
+        return problem.bias is None and problem.activation == "silu" and problem.row_index is None
+    return problem.row_index is None or getattr(problem.row_index, "dtype", None) is torch.int64
 
 
 def _launch(kernel: Kernel, problem: Problem, keep: bool) -> Any:

@@ -65,6 +65,8 @@ _INDEX_DTYPES = {"offsets": (torch.int32,), "row_index": (torch.int64, torch.int
 class PackedWeight(nn.Module):
     """What may stand for b and b_up in place of tensors. It does its own products."""
 
+    bypass: Callable[..., Tensor | None]  # takes the other arguments of `bypass.bypass`
+
     def multiply(self, problem: Any) -> Tensor:
         raise NotImplementedError
 

@@ -70,37 +70,43 @@ def multiply(problem: Any) -> Tensor:
     if problem.b_up is not None:
         return _gated(problem)
     b = problem.b
-    codes, scales = b.forward()
-    if (out := _bypass(problem, codes, scales)) is not None:
-        return out
+    if problem.c is None and problem.scale == 1:
+        epilogue = (problem.bias, problem.alpha, problem.activation, problem.out_dtype, problem.slope)
+        if (out := bypass(b, problem.caller, problem.a, *epilogue)) is not None:
+            return out
     check_types(problem)
     _check_weight(problem, "b")
     if len(b.shape) != 2:
         raise ValueError(f"{problem.caller}: a quantised b must have shape [K, N], got {list(b.shape)}")
+    codes, scales = b.forward()
     weight = {"codes": codes, "scales": scales, "kind": b.kind, "group_size": b.group_size or 0, "n": b.shape[1]}
     shared = {name: getattr(problem, name) for name in _SHARED_FIELDS}
     return quantized_matmul(*QuantizedProblem(wants_weight_gradient=b.requires_grad, **weight, **shared))
 
 
-def _bypass(problem: Any, codes: Tensor, scales: Tensor) -> Tensor | None:
-    """As `bypass` does for a dense product."""
-    a, b, bias, alpha, out_dtype = problem.a, problem.b, problem.bias, problem.alpha, problem.out_dtype
-    is_usual = problem.c is None and problem.scale == 1
-    if not is_usual or not compat.needs_no_dispatch(KERNEL.shortcut_is_cuda, a, scales, bias, alpha):
+def bypass(
+    b: Any, op: str, a: Any, bias: Any, alpha: Any, activation: str, out_dtype: Any, slope: float
+) -> Tensor | None:
+    """As for a dense b."""
+    if not compat.needs_no_dispatch(KERNEL.shortcut_is_cuda, a, None, bias, alpha):
         return None
-    if a.dtype is not b.dtype or a.shape[-1:] != b.shape[:-1] or out_dtype not in (None, a.dtype, torch.float32):
+    (codes, scales), shape, dtype = b.forward(), b.shape, a.dtype
+    if scales.requires_grad or a.shape[-1:] != shape[:-1] or out_dtype not in (None, dtype, torch.float32):
         return None
-    weight = (codes, scales, KINDS.index(b.kind), b.group_size or 0, b.shape[1])
+    if dtype is not scales.dtype and dtype is not b.dtype:
+        return None
+    weight = (codes, scales, KINDS.index(b.kind), b.group_size or 0, shape[1])
     try:
-        if bias is None and problem.activation == "none" and out_dtype is None:
+        if bias is None and activation == "none" and out_dtype is None:
             return KERNEL.shortcut(a, *weight)
-        activation = ACTIVATIONS[problem.activation]
-        return KERNEL.shortcut(a, *weight, bias, activation, out_dtype is torch.float32, alpha, problem.slope)
+        return KERNEL.shortcut(a, *weight, bias, ACTIVATIONS[activation], out_dtype is torch.float32, alpha, slope)
     except RuntimeError as error:
-        raise explained(error, problem.caller, a.device) from None
+        raise explained(error, op, a.device) from None
 
 
 def _gated(problem: Problem) -> Tensor:
+    if not (isinstance(problem.b, PackedWeight) and isinstance(problem.b_up, PackedWeight)):
+        raise TypeError(f"{problem.caller}: b_gate and b_up must both be quantised or both be tensors")
     check_types(problem)
     check_same_shape(problem)
     dtype = autocast_dtype(problem.a) or problem.a.dtype

@@ -10,7 +10,7 @@ from .._core.checks import FLOAT_DTYPES, check_operand, check_tensor
 from .._matmul.spec import PackedWeight
 from .codes import dequantize, encode, integers_in_float16
 from .packing import BITS, GROUP_SIZES, KINDS, group_count, pack, packed_shapes, unpack_integers
-from .product import multiply
+from .product import bypass, multiply
 
 FORMAT_VERSION = 1
 HEADER = "_extra_state"
@@ -148,6 +148,8 @@ class QuantizedWeight(PackedWeight):
     def forward(self) -> tuple[Any, Any]:
         """The codes and scales. The products ask here, since offloaders fetch a module's tensors around this method."""
         return self._buffers["codes"], self._buffers["scales"]
+
+    bypass = bypass
 
     def multiply(self, problem: Any) -> Tensor:
         return multiply(problem)

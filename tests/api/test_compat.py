@@ -49,7 +49,7 @@ def test_whoever_watches_a_call_is_noticed(name):
 def test_what_needs_the_dispatcher():
     x, weight = torch.ones(2), torch.nn.Parameter(torch.ones(2))
     assert compat.needs_no_dispatch(False, x, x) and not compat.needs_no_dispatch(True, x)
-    assert compat.any_requires_grad(x, None, weight) and not compat.needs_no_dispatch(False, x, weight)
+    assert not compat.needs_no_dispatch(False, x, weight)
     with torch.no_grad():
         assert compat.needs_no_dispatch(False, x, weight)
     with forward_ad.dual_level():
