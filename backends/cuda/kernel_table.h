@@ -1,6 +1,7 @@
 // Every GEMM kernel instance, as plain data. The planner ranks these rows and the kernels are instantiated from them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <iterator>
 
@@ -10,7 +11,10 @@ enum class Family : int32_t {
   kHopper,         // wgmma on float16, bfloat16 or TF32 operands as they lie
   kHopperSplit,    // wgmma on float32 operands split into pairs of float16
   kPortableHalf,   // mma.sync on float16 or bfloat16
-  kPortableFloat,  // mma.sync on float32 split into pairs of TF32, or on TF32
+  kPortableTf32,   // mma.sync on TF32
+  kPortableSplit,  // mma.sync on float32 operands split into pairs of float16
+  kPortableFloat,  // float32 multiply-adds
+  kPortableThin,   // the same for any dtype, with a few threads for each output element and no tiles
   kHopperInteger,  // wgmma on int4 or int8 weights, decoded in registers
   kHopperFp8,      // wgmma on e4m3 operands with group scales
 };
@@ -38,10 +42,10 @@ struct KernelSpec {
   Family family;
   int rows, cols;  // of a tile
   int k_bytes;     // bytes of K that one pipeline stage holds
-  int stages;      // 0: operands go from global memory straight to registers
-  int consumers;   // Hopper: warpgroups that multiply. Portable: groups of warps that share out a stage's K
-  bool pingpong;   // Hopper: the consumers take tiles in turn, so that one's epilogue hides behind the other's products
-  int buffers;     // Hopper: staging buffers of each warp, for stores in flight
+  int stages;
+  int consumers;  // Hopper: warpgroups that multiply. Portable: groups of threads that share out a stage's K
+  bool pingpong;  // Hopper: the consumers take tiles in turn, so that one's epilogue hides behind the other's products
+  int buffers;    // Hopper: staging buffers of each warp, for stores in flight. Portable: warps of a block
 };
 
 // clang-format off
@@ -59,6 +63,11 @@ constexpr bool is_quantized(const KernelSpec& spec) {
   return spec.family == Family::kHopperInteger || spec.family == Family::kHopperFp8;
 }
 
+// Such a kernel reads B as a pass of its own has split it.
+constexpr bool is_split(const KernelSpec& spec) {
+  return spec.family == Family::kHopperSplit || spec.family == Family::kPortableSplit;
+}
+
 // Such a kernel is persistent, needs aligned operands and may run in clusters.
 constexpr bool uses_tma(const KernelSpec& spec) { return architecture_of(spec.family) >= Architecture::kSm90a; }
 
@@ -71,8 +80,17 @@ constexpr bool can_gate(int tile_cols) { return tile_cols % 128 == 0; }
 // How many thread blocks share a multiprocessor. Two let a kernel start while the one before it drains.
 constexpr int blocks_per_sm(const KernelSpec& spec) {
   if (uses_tma(spec)) return spec.consumers == 1 ? 2 : 1;
-  return spec.family == Family::kPortableFloat && spec.rows > 64 ? 1 : 2;
+  if (spec.family == Family::kPortableThin) return 4;
+  // As many as an H100's registers and shared memory allow.
+  const int sums_per_thread = spec.rows * spec.cols * spec.consumers / (32 * spec.buffers);
+  const bool sums_twice = spec.family == Family::kPortableFloat || is_split(spec);  // each block of K by itself
+  const int registers = sums_per_thread > 64 ? 255 : sums_twice && sums_per_thread > 16 ? 168 : 128;
+  const int kilobytes = spec.stages * (spec.rows + spec.cols) * spec.k_bytes / 1024 + 1;
+  return std::min(65536 / (32 * spec.buffers * registers), 228 / kilobytes);
 }
+
+// The largest portable tiles are for operands that are read often, and so repay a repacking pass.
+constexpr bool reads_unaligned(const KernelSpec& spec) { return !uses_tma(spec) && spec.rows * spec.cols < 128 * 128; }
 
 // Whether the kernel has two spare warps that can read an unaligned A operand (hopper/copier.cuh).
 constexpr bool has_copiers(const KernelSpec& spec) {

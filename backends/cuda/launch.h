@@ -62,9 +62,15 @@ Status with_kernel(int kernel, Body body) {
   }
 }
 
+// Plans a job of a kind that the library has no product for, and launches all that the plan needs.
+Status run_kernels(const Launch& launch, Job& job);
+
 Status launch_hopper(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_hopper_split(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_half(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_portable_tf32(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_portable_split(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_portable_thin(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_float(const Launch& launch, const Job& job, const Plan& plan);
 
 // A wish to have an operand copied to scratch memory in an aligned layout.

@@ -21,6 +21,10 @@ Status launch_product(const Launch& launch, const Job& job, const Plan& plan) {
 #endif
     case Family::kPortableHalf:
       return launch_portable_half(launch, job, plan);
+    case Family::kPortableTf32:
+      return launch_portable_tf32(launch, job, plan);
+    case Family::kPortableThin:
+      return launch_portable_thin(launch, job, plan);
     default:
       return launch_portable_float(launch, job, plan);
   }
@@ -122,6 +126,14 @@ void advance(Pointer*& data, int64_t elements, DType dtype) {
 }
 
 }  // namespace
+
+Status run_kernels(const Launch& launch, Job& job) {
+  const Signature signature = signature_of(job);
+  Plan plan;
+  FUSEDOPS_TRY(choose_plan(signature, launch.device, launch.card, plan));
+  return launch_kernels(launch, job, {signature, plan});
+}
+
 }  // namespace fusedops
 
 using namespace fusedops;

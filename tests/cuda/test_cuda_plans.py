@@ -41,6 +41,9 @@ CASES = [
     Case(262, 202, 330),  # rows that start on four bytes, and outputs with whole steps at every misalignment
     Case(390, 331, 134, a_layout="col", b_layout="row"),
     Case(264, 136, 72, a_batch=(2,), transposed_out=True),
+    Case(3, 1, 3, a_batch=(700,), b_batch=(700,), activation="tanh", beta=1.0),
+    Case(1, 2, 40001, a_layout="strided"),
+    Case(8, 24, 17000),  # a sum that leaves the tensor cores on its way
 ]
 
 
@@ -108,7 +111,7 @@ def precisions(kernel):
     """The (dtype, TF32) pairs that the kernel serves on this card."""
     for dtype, tf32 in [*((dtype, False) for dtype in DTYPES), (torch.float32, True)]:
         name = str(dtype).removeprefix("torch.")
-        signature = f"{'tf32' if tf32 else name} {name} 1 264 272 200 row col row plain"
+        signature = f"{'tf32' if tf32 else name} {name} 1 8 272 200 row col row plain"
         if any(candidate.plan.split()[0] == kernel for candidate in planner.candidate_plans(signature)):
             yield dtype, tf32
 
@@ -144,6 +147,7 @@ def test_small_pass(kernel):
     cases = [Case(19, 21, 45, a_layout="row-offset", b_layout="row", activation="sigmoid")]
     cases.append(Case(264, 72, 776))  # deep enough for multicast and stream-K
     cases.append(Case(34, 202, 202))  # copiers, shifted stores, and the last piece of a join
+    cases.append(Case(3, 5, 4104))  # thin
     served = list(precisions(kernel))[:1]
     run_kernel(kernel, (Trial(replace(case, dtype=dtype), tf32) for dtype, tf32 in served for case in cases))
 

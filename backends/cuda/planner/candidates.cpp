@@ -9,15 +9,18 @@ namespace {
 
 constexpr double kMaxUnits = INT32_MAX;  // the scheduler's counters
 constexpr int kMaxSplit = 8;             // the largest portable cluster
+constexpr int kMaxThinSide = 8;          // the thin kernel reads an operand again for each row or column of the other
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32;
   if (!runs_on(architecture_of(spec.family), card) || is_quantized(spec) != s.quantized()) return false;
-  if (!uses_tma(spec)) {
-    const bool fast_float64 = card.capability == 80 || card.capability == 90 || card.capability == 100;
-    return is_float == (spec.family == Family::kPortableFloat) && (!is_float || spec.stages > 0 || fast_float64);
-  }
-  if (s.k == 0 || std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
+  if (s.k == 0 && !reads_unaligned(spec)) return false;
+  if (spec.family == Family::kPortableHalf) return !is_float;
+  if (spec.family == Family::kPortableTf32) return s.tf32;
+  if (spec.family == Family::kPortableSplit) return is_float && s.k > 0 && s.kind != Kind::kGroupedOuter;
+  if (spec.family == Family::kPortableFloat) return is_float;
+  if (spec.family == Family::kPortableThin) return s.kind == Kind::kPlain && std::min(s.m, s.n) <= kMaxThinSide;
+  if (std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
   if (s.kind == Kind::kGroupedOuter && (is_float || spec.cols < 64)) return false;
   if (s.quantized()) return !is_float && (s.kind == Kind::kFp8) == (spec.family == Family::kHopperFp8);
   return (is_float && !s.tf32) == (spec.family == Family::kHopperSplit) && (!s.gated() || can_gate(spec.cols));

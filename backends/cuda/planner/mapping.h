@@ -45,7 +45,8 @@ struct Mapping {
   // The layout in which the kernel reads an operand. A change means a repacking pass.
   Layout layout_as_read(bool is_b) const {
     const Layout now = is_b ? b : a;
-    if (!uses_tma(spec) || (is_b && spec.family == Family::kHopperSplit)) return now;
+    if (reads_unaligned(spec) || (is_b && is_split(spec))) return now;
+    if (!uses_tma(spec)) return is_col_dense(now) ? Layout::kCol : Layout::kRow;
     // The copiers are slower than the TMA unit, so an operand that is read many times is worth a pass.
     const bool in_words = plan.swap ? signature.b_in_words : signature.a_in_words;
     if (!is_b && has_copiers(spec) && in_words && col_tiles <= 2 && !signature.grouped()) return now;
@@ -62,9 +63,7 @@ struct Mapping {
     return (is_b ? b_count : a_count) * outer * repacked_pitch(inner * signature.input_bytes());
   }
   double presplit_bytes() const {
-    return spec.family == Family::kHopperSplit
-               ? b_count / (1 + signature.gated()) * col_tiles * blocks * spec.cols * 260
-               : 0;
+    return is_split(spec) ? b_count / (1 + signature.gated()) * col_tiles * blocks * spec.cols * 260 : 0;
   }
   double slice_bytes() const { return plan.slices > 1 ? plan.slices * batch * rows * std::ceil(cols / 4) * 16 : 0; }
   double stream_bytes(const Card& card) const {

@@ -1,84 +1,125 @@
-// Brings tiles of an operand with any strides into shared memory.
+// Brings an operand with any strides into shared memory, a block of K at a time.
 #pragma once
 
 #include "../../common/epilogue.cuh"
-#include "../job.h"
-#include "warps.cuh"
+#include "../../common/pack.cuh"
+#include "../scheduler.cuh"
+#include "shape.cuh"
 
 namespace fusedops::portable {
 
-// A tile of kExtent by kBlockK keeps the orientation that it has in global memory: it is lines along the dense axis,
-// padded against bank conflicts. Each half of the threads loads half of the extent, which lets a gated tile's second
-// half come from the up matrix. A thread copies one run of elements from every few lines.
-template <typename T, int kExtent, int kBlockK>
+// Copying whole vectors takes half the instructions, so small tiles count lines that end within one as unaligned.
+template <typename S>
+void prepare_for_loader(Operand& operand, int64_t k) {
+  operand.in_words &= is_aligned(operand.up, 4);
+  const bool col_dense = is_col_dense(operand.layout);
+  if (S::kReadsUnaligned && is_aligned(operand.layout) &&
+      (col_dense ? operand.extent : k) % kPackWidth<typename S::T>) {
+    operand.layout = col_dense ? Layout::kColUnaligned : Layout::kRowUnaligned;
+  }
+}
+
+// A thread copies the same 16 bytes of every few lines, so all that changes from one copy to the next is two addresses.
+template <typename S, int kExtent, bool kMayGate>
 class TileLoader {
-  static constexpr int kVector = 16 / sizeof(T), kHalf = kExtent / 2, kHalfThreads = kThreads / 2;
-  static constexpr int kRowPitch = kBlockK + kVector, kColPitch = kExtent + 8;
-  static constexpr int kPerThread = kExtent * kBlockK / kThreads;
+  using T = typename S::T;
+  static constexpr int kVector = kPackWidth<T>, kCopies = kExtent * S::kBlockK / kVector / S::kThreads;
+  static_assert(kCopies >= 2, "a gated tile has two halves");
 
  public:
-  static constexpr int kElements = kExtent * kRowPitch > kBlockK* kColPitch ? kExtent * kRowPitch : kBlockK * kColPitch;
-
-  __device__ TileLoader(const Operand& operand, int batch, int64_t start, int64_t end, int64_t k)
-      : operand_(operand), k_(k) {
-    const int half = threadIdx.x / kHalfThreads, thread = threadIdx.x % kHalfThreads;
-    const int run_bits = aligned() ? bits_of(kVector) : 0;
-    const int line_bits = (col_dense() ? bits_of(kHalf) : bits_of(kBlockK)) - run_bits;
-    const int inner = (thread & (1 << line_bits) - 1) << run_bits, line = thread >> line_bits;
-    const int row = col_dense() ? inner : line;
-    line_step_ = kHalfThreads >> line_bits;
-    first_k_ = col_dense() ? line : inner;
-    target_ = index(half * kHalf + row, first_k_);
-    start += row + (operand.up ? 0 : half * kHalf);
-    rows_left_ = min(end - start, int64_t{kExtent});
-    source_ = static_cast<const T*>(operand.up && half ? operand.up : operand.data) +
-              offset_of(operand, batch, start, first_k_);
+  __device__ __forceinline__ TileLoader(const Operand& operand, int batch, int64_t start, int64_t end, int64_t first_k)
+      : operand_(operand) {
+    const int rows = min(end - start, int64_t{kExtent});
+    with_orientation(operand, [&](auto col_dense) {
+      using Layout = StageLayout<S, kExtent, col_dense>;
+      constexpr uint32_t kLineVectors = Layout::kLineBytes / 16, kLineStep = S::kThreads / kLineVectors;
+      static_assert(
+          Layout::moved(0, col_dense ? 0 : kLineStep, col_dense ? kLineStep : 0) == kLineStep * Layout::kPitch,
+          "a thread's copies must be swizzled alike");
+      const uint32_t line = threadIdx.x / kLineVectors, inner = threadIdx.x % kLineVectors * kVector;
+      const uint32_t row = col_dense ? inner : line, k = col_dense ? line : inner;
+      target_ = Layout::offset(row, k), k_ = k, rows_left_ = rows - row;
+      source_ = static_cast<const T*>(operand.data) + offset_of(operand, uint32_t(batch), start + row, first_k + k);
+      stride_ = kLineStep * (col_dense ? operand.col_stride : operand.row_stride);
+      to_second_half_ = kCopies / 2 * stride_, lines_to_second_half_ = kCopies / 2 * kLineStep;
+      if (!rarely(kMayGate && operand.up)) return;
+      // The second half of a gated tile is the same columns of the up matrix.
+      const int64_t to_up = static_cast<const T*>(operand.up) - static_cast<const T*>(operand.data);
+      if (!col_dense) {
+        to_second_half_ = to_up, lines_to_second_half_ = 0;
+      } else if (row >= kExtent / 2) {
+        source_ += to_up - kExtent / 2 * operand.row_stride, rows_left_ += kExtent / 2;
+      }
+    });
   }
 
-  __device__ bool col_dense() const { return is_col_dense(operand_.layout); }
-  __device__ int index(int row, int k) const {
-    return row * (col_dense() ? 1 : kRowPitch) + k * (col_dense() ? kColPitch : 1);
-  }
-
-  __device__ void load(T* tile, int block) const {
-    if (aligned()) {
-      visit<kVector>(
-          block, [&](int, int at, const T* source, int valid) { cp_async<16>(tile + at, source, valid * sizeof(T)); });
-    } else if constexpr (sizeof(T) == 4) {
-      visit<1>(block, [&](int, int at, const T* source, int valid) { cp_async<4>(tile + at, source, valid * 4); });
+  // Starts on the next block, of which `valid_k` values exist. Zeros take the place of all that does not.
+  __device__ __forceinline__ void load(uint8_t* stage, int valid_k) {
+    if (S::kReadsUnaligned && rarely(!is_aligned(operand_.layout))) {
+      load_unaligned(stage, valid_k);
     } else {
-      // There is no two-byte asynchronous copy. Fetch everything first, so that the loads overlap.
-      T values[kPerThread];
-      visit<1>(block, [&](int i, int, const T* source, int valid) { values[i] = load_if(valid, source); });
-      visit<1>(block, [&](int i, int at, const T*, int) { tile[at] = values[i]; });
+      for_each_copy(valid_k, [&](int, uint32_t target, const T* source, int valid) {
+        cp_async<16>(stage + target, source, !S::kReadsUnaligned ? valid * sizeof(T) : valid > 0 ? 16 : 0);
+      });
     }
+    source_ += S::kBlockK * operand_.col_stride;
   }
 
  private:
-  static __device__ constexpr int bits_of(int power) { return power > 1 ? 1 + bits_of(power / 2) : 0; }
-  __device__ bool aligned() const { return is_aligned(operand_.layout); }
+  using ColDense = StageLayout<S, kExtent, true>;
+  using RowDense = StageLayout<S, kExtent, false>;
+  static constexpr int kColLineStep = S::kThreads * 16 / ColDense::kLineBytes;
+  static constexpr int kRowLineStep = S::kThreads * 16 / RowDense::kLineBytes;
 
-  // Calls body(run, index in the tile, source, elements that exist) for this thread's runs of kRun elements.
-  template <int kRun, typename Body>
-  __device__ __forceinline__ void visit(int block, Body body) const {
-    const int64_t k = int64_t{block} * kBlockK;
-    const int k_remaining = int(min(k_ - k, int64_t{kBlockK})) - first_k_;
-    const int valid = max(min(col_dense() ? rows_left_ : k_remaining, kRun), 0);
-    int lines_left = col_dense() ? k_remaining : rows_left_, at = target_;
-    const T* source = source_ + k * operand_.col_stride;
-    const int64_t stride = line_step_ * (col_dense() ? operand_.col_stride : operand_.row_stride);
+  __device__ bool col_dense() const { return is_col_dense(operand_.layout); }
+  __device__ int line_step() const { return col_dense() ? kColLineStep : kRowLineStep; }
+
+  __device__ __forceinline__ void load_unaligned(uint8_t* stage, int valid_k) const {
+    const int64_t step = col_dense() ? operand_.row_stride : operand_.col_stride;
+    if (sizeof(T) == 4 || operand_.in_words) {
+      for_each_copy(valid_k, [&](int, uint32_t target, const T* source, int valid) {
 #pragma unroll
-    for (int i = 0; i < kPerThread / kRun; ++i) {
-      body(i, at, source, lines_left > 0 ? valid : 0);
-      source += stride, lines_left -= line_step_, at += line_step_ * (col_dense() ? kColPitch : kRowPitch);
-      asm volatile("" : "+r"(at), "+r"(lines_left), "+l"(source));  // else every run's values are hoisted, and spill
+        for (int word = 0; word < 4; ++word, source += sizeof(T) == 4 ? step : 2) {
+          cp_async<4>(stage + target + 4 * word, source, word * kVector / 4 < valid ? 4 : 0);
+        }
+      });
+    } else {
+      // There is no two-byte asynchronous copy. Fetch everything first, so that the loads overlap.
+      alignas(16) T values[kCopies][kVector];
+      for_each_copy(valid_k, [&](int copy, uint32_t, const T* source, int valid) {
+#pragma unroll
+        for (int i = 0; i < kVector; ++i, source += step) values[copy][i] = load_if(i < valid, source);
+      });
+      for_each_copy(valid_k, [&](int copy, uint32_t target, const T*, int) {
+        *reinterpret_cast<uint4*>(stage + target) = reinterpret_cast<const uint4&>(values[copy]);
+      });
+    }
+  }
+
+  // Calls body(copy, offset in the stage, source, elements that exist).
+  template <typename Body>
+  __device__ __forceinline__ void for_each_copy(int valid_k, Body body) const {
+    const int valid = max(min(col_dense() ? rows_left_ : valid_k - k_, kVector), 0);
+    const int first_lines_left = col_dense() ? valid_k - k_ : rows_left_;
+    const int target_step = col_dense() ? kColLineStep * ColDense::kPitch : kRowLineStep * RowDense::kPitch;
+    const T* source = source_;
+    int lines_left = first_lines_left;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i, source += stride_, lines_left -= line_step()) {
+      if (kMayGate && i == kCopies / 2) {
+        source = source_ + to_second_half_, lines_left = first_lines_left - lines_to_second_half_;
+      }
+      // Else the compiler keeps every copy's offset in a register, and CUDA 13.0 then leaves some addresses undefined.
+      asm volatile("" : "+l"(source));
+      body(i, target_ + i * target_step, source, lines_left > 0 ? valid : 0);
     }
   }
 
   const Operand& operand_;
-  const int64_t k_;
   const T* source_;
-  int line_step_, first_k_, target_, rows_left_;
+  int64_t stride_, to_second_half_;
+  uint32_t target_;
+  int k_, rows_left_, lines_to_second_half_;
 };
 
 }  // namespace fusedops::portable
