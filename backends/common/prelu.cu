@@ -16,8 +16,9 @@ constexpr int kDepth = 4;  // packs that a thread has in flight
 
 struct Arguments {
   PReluProblem problem;
-  int64_t count, spacing;  // elements in all, and from one of a thread's packs to the next
-  bool is_periodic;        // the spacing is a whole number of periods
+  int64_t count, blocks;
+  WideDivisor spacing;  // elements from one of a thread's packs to the next; kDepth of these are a tile
+  bool is_periodic;     // the spacing is a whole number of periods
   WideDivisor inner, channels;
 };
 
@@ -54,16 +55,19 @@ template <typename T>
 __global__ __launch_bounds__(kThreads) void prelu_kernel(const Arguments arguments) {
   constexpr int kWidth = kPackWidth<T>;
   const PReluProblem& problem = arguments.problem;
-  const int64_t first = (block_index() * kThreads + threadIdx.x) * kWidth;
+  // From the end backwards: the cache holds the end of what the last kernel wrote, and the next one reads the start.
+  int64_t first = ((arguments.blocks - 1 - block_index()) * kThreads + threadIdx.x) * kWidth;
+  const int64_t spacing = arguments.spacing.value, tile = arguments.spacing.take(first);
+  first += tile * kDepth * spacing;
   wait_and_launch_dependents();
-  if (first >= arguments.spacing) return;
+  if (block_index() >= arguments.blocks || first >= arguments.count) return;
 
   const T* x = static_cast<const T*>(problem.x);
   T* out = static_cast<T*>(problem.out);
   Pack<T, kWidth> packs[kDepth] = {};
 #pragma unroll
   for (int pack = 0; pack < kDepth; ++pack) {
-    const int64_t index = first + pack * arguments.spacing;
+    const int64_t index = first + pack * spacing;
     if (index + kWidth <= arguments.count) packs[pack].load(x + index);
   }
   float bias[kWidth] = {}, slopes[kWidth] = {};
@@ -71,7 +75,7 @@ __global__ __launch_bounds__(kThreads) void prelu_kernel(const Arguments argumen
 
   int64_t index = first;
 #pragma unroll
-  for (int pack = 0; pack < kDepth; ++pack, index += arguments.spacing) {
+  for (int pack = 0; pack < kDepth; ++pack, index += spacing) {
     if (pack == 0 || !arguments.is_periodic) {
       int64_t position = index;
       int64_t channel = arguments.inner.take(position);
@@ -98,14 +102,20 @@ __global__ __launch_bounds__(kThreads) void prelu_kernel(const Arguments argumen
 
 fusedops::Status fusedops_prelu(const fusedops::PReluProblem* problem, const fusedops::Context* context) {
   using namespace fusedops;
-  constexpr int64_t kLineBytes = 128;
-  const int64_t width = kPackBytes / size_of(problem->dtype), period = problem->channels * problem->inner;
-  const int64_t count = problem->outer * period;
-  const int64_t line = kLineBytes / size_of(problem->dtype), share = ceil_div(count, kDepth);
-  const bool is_periodic = std::lcm(period, line) <= share;
-  const int64_t unit = is_periodic ? std::lcm(period, line) : line, spacing = ceil_div(share, unit) * unit;
-  const Arguments arguments{
-      *problem, count, spacing, is_periodic, WideDivisor::of(problem->inner), WideDivisor::of(problem->channels)};
+  constexpr int64_t kLineBytes = 128, kMostSpacing = 1 << 18;
+  const int64_t element_bytes = size_of(problem->dtype), block_span = kThreads * kPackBytes / element_bytes;
+  const int64_t period = problem->channels * problem->inner, count = problem->outer * period;
+  const int64_t unit = std::lcm(period, kLineBytes / element_bytes);
+  const bool is_periodic = unit <= std::min<int64_t>(kMostSpacing, count / kDepth);
+  const int64_t spacing = is_periodic ? ceil_div(block_span, unit) * unit : block_span;
+  const int64_t blocks = ceil_div(ceil_div(count, kDepth * spacing) * spacing, block_span);
+  const Arguments arguments{*problem,
+                            count,
+                            blocks,
+                            WideDivisor::of(spacing),
+                            is_periodic,
+                            WideDivisor::of(problem->inner),
+                            WideDivisor::of(problem->channels)};
   const auto kernel = for_element_type(problem->dtype, [](auto type) { return prelu_kernel<decltype(type)>; });
-  return launch_blocks(kernel, ceil_div(spacing, width * kThreads), kThreads, arguments, *context);
+  return launch_blocks(kernel, blocks, kThreads, arguments, *context);
 }

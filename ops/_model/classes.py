@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import layers, pairs, syntax
+from . import layers, merging, pairs, syntax
 from .activations import WRAPS, read_wrapper
 from .source import Method, Unreadable, variant
 from .stand_in import ALONE, SEQUENTIAL, WRAPPER, Sites, mark, original
@@ -44,6 +44,7 @@ def fused_class(base: Any, sites: Sites) -> type:
         "__slots__": (),
         syntax.RUN_PAIR: staticmethod(pairs.run_pair),
         syntax.RUN_IN_ORDER: staticmethod(pairs.run_in_order),
+        merging.RUN_STEPS: staticmethod(pairs.run_steps),
     }
     if base.__reduce__ is object.__reduce__ and base.__reduce_ex__ is object.__reduce_ex__:
         namespace["__reduce_ex__"] = reduce
@@ -69,6 +70,7 @@ def _fused_method(base: Any, name: str, sites: Sites) -> FunctionType | None:
     except (Unreadable, AttributeError):
         return None
     syntax.rewrite(method.tree, lambda site: (name, site.key) in sites)
+    merging.merge_runs(method.tree)
     return method.build()
 
 

@@ -125,6 +125,8 @@ def name_in(error: RuntimeError, layer: Any) -> None:
 def as_written(layer: Any, x: Any) -> Any:
     """PyTorch's own result or error."""
     try:
+        if isinstance(layer, nn.Linear):  # sooner than its forward, which repays the checks that led here
+            return F.linear(x, parameter(layer, "weight"), parameter(layer, "bias"))
         return original(type(layer)).forward(layer, x)
     except RuntimeError as error:
         name_in(error, layer)
@@ -133,7 +135,7 @@ def as_written(layer: Any, x: Any) -> Any:
 
 def linear_alone(self: Any, input: Tensor) -> Tensor:
     """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
-    is_float32 = is_plain(input) and input.dtype is torch.float32 and not is_autocast_on()
+    is_float32 = not is_autocast_on() and is_plain(input) and input.dtype is torch.float32
     if is_float32 and prelu.has_kernel(input) and is_plain(parameter(self, "weight")):
         try:
             return linear(input, self, NO_ACTIVATION, "Linear")

@@ -39,41 +39,55 @@ def rewrite(function: ast.FunctionDef, accept: Callable[[Site], bool]) -> None:
     if not parameters:
         return
     owner = parameters[0].arg
-    sees_locals = any(_names(function, name) for name in ("locals", "vars", "eval", "exec"))
-    if not sees_locals and all(isinstance(name.ctx, ast.Load) for name in _names(function, owner)):
+    sees_locals = any(names(function, name) for name in ("locals", "vars", "eval", "exec"))
+    if not sees_locals and all(isinstance(name.ctx, ast.Load) for name in names(function, owner)):
         _Rewriter(function, owner, accept).rewrite_block(function.body)
 
 
-def _names(node: ast.AST, name: str) -> list[ast.Name]:
+def names(node: ast.AST, name: str) -> list[ast.Name]:
     return [child for child in ast.walk(node) if isinstance(child, ast.Name) and child.id == name]
 
 
-def _reads(node: ast.AST, name: str) -> int:
-    updates = sum(isinstance(x, ast.AugAssign) and _is_name(x.target, name) for x in ast.walk(node))
-    return updates + sum(not isinstance(x.ctx, ast.Store) for x in _names(node, name))
+def reads(node: ast.AST, name: str) -> int:
+    updates = sum(isinstance(x, ast.AugAssign) and is_name(x.target, name) for x in ast.walk(node))
+    return updates + sum(not isinstance(x.ctx, ast.Store) for x in names(node, name))
 
 
-def _is_name(node: ast.AST, name: str) -> bool:
+def is_name(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Name) and node.id == name
 
 
-def _assigned_name(statement: ast.AST) -> str | None:
+def assigned_name(statement: ast.AST) -> str | None:
     match statement:
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr()):
             return name
     return None
 
 
-def _is_lookup(node: ast.AST) -> bool:
+def is_lookup(node: ast.AST) -> bool:
     """Whether an expression, such as self.layers[i + 1], only names something, so that it may run early or late."""
     calls = ast.Call | ast.NamedExpr | ast.Starred | ast.Await | ast.Yield | ast.YieldFrom | ast.comprehension
     return not any(isinstance(child, calls) for child in ast.walk(node))
 
 
-def _is_layer_call(node: ast.AST | None) -> bool:
+def is_loop_local(function: ast.FunctionDef, loop: ast.For) -> bool:
+    """Whether the loop's variables are read only inside loops that set them."""
+    loops = [(x, x.target) for x in ast.walk(function) if isinstance(x, ast.For)]
+    loops += [(x, x.generators[0].target) for x in ast.walk(function) if isinstance(x, ast.ListComp)]
+    variables = [x.id for x in ast.walk(loop.target) if isinstance(x, ast.Name)]
+    inside = {
+        id(use) for node, target in loops for name in variables if names(target, name) for use in names(node, name)
+    }
+    uses = [use for name in variables for use in names(function, name)]
+    return all(id(use) in inside for use in uses) and not any(
+        isinstance(x, ast.Attribute) for x in ast.walk(loop.target)
+    )
+
+
+def is_layer_call(node: ast.AST | None) -> bool:
     match node:
         case ast.Call(func=func, args=[x], keywords=[]):
-            return _is_lookup(func) and not isinstance(x, ast.Starred)
+            return is_lookup(func) and not isinstance(x, ast.Starred)
     return False
 
 
@@ -83,7 +97,7 @@ def _activation_input(node: ast.AST) -> ast.expr | None:
         return None
     if method_name(node):
         return node.func.value  # type: ignore[attr-defined]
-    fits = node.args and all(map(_is_lookup, [node.func, *node.args[1:], *node.keywords]))
+    fits = node.args and all(map(is_lookup, [node.func, *node.args[1:], *node.keywords]))
     return node.args[0] if fits else None
 
 
@@ -95,7 +109,7 @@ def _first_evaluated(node: ast.AST | None) -> Iterator[ast.AST]:
             node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Attribute | ast.Subscript | ast.Tuple | ast.List
         ):
             return
-        node = next((child for child in ast.iter_child_nodes(node) if not _is_lookup(child)), None)
+        node = next((child for child in ast.iter_child_nodes(node) if not is_lookup(child)), None)
 
 
 def _replace_child(parent: ast.AST, old: ast.AST, new: ast.AST) -> None:
@@ -115,14 +129,14 @@ class _Rewriter:
             if isinstance(statement, ast.For) and (loop := self._fused_loop(statement)):
                 block[index] = loop
             else:
-                self._pull_activation_up(statement, block[index + 1 :])
-                self._visit(statement)
+                self._pull_activation_up(block, index)
+                self._visit(block[index])
 
     def _visit(self, node: ast.AST) -> None:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
             return  # names mean other things in there
         z = _activation_input(node)
-        if isinstance(z, ast.Call) and isinstance(node, ast.Call) and _is_layer_call(z):
+        if isinstance(z, ast.Call) and isinstance(node, ast.Call) and is_layer_call(z):
             self._fuse(node, z, None)
         for _, value in ast.iter_fields(node):
             children = value if isinstance(value, list) else [value]
@@ -144,17 +158,22 @@ class _Rewriter:
         activation.func = self._helper(RUN_PAIR)
         return True
 
-    def _pull_activation_up(self, statement: ast.stmt, rest: list[ast.stmt]) -> None:
+    def _pull_activation_up(self, block: list[ast.stmt], index: int) -> None:
         """`z = layer(x)`, then a statement that starts by computing `activation(z)`: z becomes that result."""
-        name, layer = _assigned_name(statement), getattr(statement, "value", None)
-        if not (name and rest and isinstance(layer, ast.Call) and _is_layer_call(layer)):
+        statement, rest = block[index], block[index + 1 :]
+        name, layer = assigned_name(statement), getattr(statement, "value", None)
+        if not (name and rest and isinstance(layer, ast.Call) and is_layer_call(layer)):
             return
         if not isinstance(rest[0], ast.Assign | ast.AnnAssign | ast.Return | ast.Expr):
             return
         parent: ast.AST = rest[0]
         for node in _first_evaluated(rest[0].value):
-            if isinstance(node, ast.Call) and (z := _activation_input(node)) and _is_name(z, name):
-                if self._fuse(node, layer, None if self._is_read_once(name, statement, rest) else USED_TWICE):
+            if isinstance(node, ast.Call) and (z := _activation_input(node)) and is_name(z, name):
+                if not self._fuse(node, layer, None if self._is_read_once(name, statement, rest) else USED_TWICE):
+                    return
+                if parent is rest[0]:  # that statement does it all
+                    block[index] = ast.Pass()
+                else:
                     statement.value = node  # type: ignore[attr-defined]
                     _replace_child(parent, node, z)
                 return
@@ -163,35 +182,42 @@ class _Rewriter:
     def _is_read_once(self, name: str, statement: ast.stmt, rest: list[ast.stmt]) -> bool:
         for node in ast.walk(self.function):
             is_scope = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.GeneratorExp)
-            if is_scope and node is not self.function and _names(node, name):
+            if is_scope and node is not self.function and names(node, name):
                 return False  # it could be read at any time
             if isinstance(node, ast.Global | ast.Nonlocal) and name in node.names:
                 return False
-            if isinstance(node, ast.Try) and _reads(node, name) and statement in ast.walk(node):
-                return _reads(self.function, name) == 1  # an exception may skip what would overwrite it
-        if _reads(rest[0], name) != 1:
+            if isinstance(node, ast.Try) and reads(node, name) and statement in ast.walk(node):
+                return reads(self.function, name) == 1  # an exception may skip what would overwrite it
+        if reads(rest[0], name) != 1:
             return False
         for later in rest:
-            if later is not rest[0] and _reads(later, name):
+            if later is not rest[0] and reads(later, name):
                 return False
-            if _assigned_name(later) == name or isinstance(later, ast.Return):
+            if assigned_name(later) == name or isinstance(later, ast.Return):
                 return True
             if any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(later)):
                 break
-        return _reads(self.function, name) == 1
+        return reads(self.function, name) == 1
 
     def _fused_loop(self, loop: ast.For) -> ast.stmt | None:
-        """`for module in modules: x = module(x)`."""
+        """`for module in modules: x = module(x)`, or `for i in range(n): x = modules[i](x)`."""
         match loop:
             case ast.For(
                 target=ast.Name(id=member),
                 body=[ast.Assign(targets=[ast.Name(id=x)], value=ast.Call(func=callee, args=[argument], keywords=[]))],
                 orelse=[],
-            ) if _is_name(callee, member) and _is_name(argument, x) and _is_lookup(loop.iter):
-                loops = [y for y in ast.walk(self.function) if isinstance(y, ast.For) and _is_name(y.target, member)]
-                if sum(_reads(y, member) for y in loops) == _reads(self.function, member) and self.accept(
-                    Site(loop.iter)
-                ):
-                    call = ast.Call(self._helper(RUN_IN_ORDER), [loop.iter, argument], [])
-                    return ast.copy_location(ast.Assign([ast.Name(x, ast.Store())], call), loop)
-        return None
+            ) if is_name(argument, x) and not names(callee, x) and is_loop_local(self.function, loop):
+                pass
+            case _:
+                return None
+        match callee, loop.iter:
+            case ast.Name(id=name), container if name == member and is_lookup(container):
+                modules = container
+            case ast.Subscript(value=container), ast.Call(func=ast.Name(id="range")) if is_lookup(callee):
+                modules = ast.ListComp(callee, [ast.comprehension(loop.target, loop.iter, [], 0)])
+            case _:
+                return None
+        if not self.accept(Site(container)):
+            return None
+        call = ast.Call(self._helper(RUN_IN_ORDER), [modules, argument], [])
+        return ast.copy_location(ast.Assign([ast.Name(x, ast.Store())], call), loop)
