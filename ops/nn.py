@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._core.compat import is_watched, parameter, submodules
-from ._model import layers, pairs, stand_in
+from ._model import alone, layers, pairs, stand_in
 from ._model.activations import epilogue_of
 from ._model.source import variant
 
@@ -17,13 +17,13 @@ __all__ = ["Conv1dPReLU", "Conv2dPReLU", "Linear", "LinearPReLU", "LinearSigmoid
 class Linear(nn.Linear):
     """nn.Linear, whose float32 product runs on our kernels."""
 
-    forward = variant(nn.Linear.forward, layers.linear_alone)
+    forward = variant(nn.Linear.forward, alone.linear_alone)
 
 
 class PReLU(nn.PReLU):
     """nn.PReLU, in one pass over memory forwards and one backwards."""
 
-    forward = variant(nn.PReLU.forward, layers.prelu_alone)
+    forward = variant(nn.PReLU.forward, alone.prelu_alone)
 
 
 for _kind in (Linear, PReLU):

@@ -41,9 +41,9 @@ class Census:
         if was_taken:
             outcome = _TAKEN
         elif a.dtype is not torch.float32:
-            outcome = f"PyTorch: {a.dtype}, not float32"
+            outcome = f"PyTorch: {str(a.dtype).removeprefix('torch.')}"
         else:
-            outcome = "PyTorch: ours are not expected to win" if flop else "PyTorch: empty"
+            outcome = "PyTorch: no win expected" if flop else "PyTorch: empty"
         tally = self.tallies[outcome, name.removesuffix(".out")]
         tally.calls += 1
         tally.flop += flop
@@ -55,8 +55,10 @@ class Census:
         if not self.tallies:
             console.print("fusedops: no matrix product of this process ran on a device that ops.enable() serves.")
             return
-        table = Table("ran on", "op", title="fusedops: matrix products", box=box.SIMPLE)
-        for heading in ("calls", "arithmetic", "largest M x K x N"):
+        table = Table(
+            "ran on: why", "op", title="fusedops: matrix products", box=box.SIMPLE_HEAD, collapse_padding=True
+        )
+        for heading in ("calls", "FLOP", "largest MxKxN"):
             table.add_column(heading, justify="right")
         total = sum(tally.flop for tally in self.tallies.values()) or 1
         for key, tally in sorted(self.tallies.items(), key=lambda item: (item[0][0] != _TAKEN, -item[1].flop)):

@@ -77,6 +77,11 @@ def _leaky_relu(slope: Any) -> Epilogue | None:
     return ("prelu", None, float(slope)) if isinstance(slope, (float, int)) else None
 
 
+def constants(keywords: list[ast.keyword]) -> dict[str, Any]:
+    """Those of a call's keyword arguments that are constants."""
+    return {each.arg: each.value.value for each in keywords if each.arg and isinstance(each.value, ast.Constant)}
+
+
 @cache
 def read_wrapper(kind: Any) -> Epilogue | str | None:
     """For a module whose forward only applies an activation: that activation, or the attribute that holds it."""
@@ -97,11 +102,11 @@ def read_wrapper(kind: Any) -> Epilogue | str | None:
         return _gelu("tanh") if names.get("torch") is torch and names.get("math") is math else None
     match result:
         case ast.Call(func=function, args=[ast.Name(id=argument)], keywords=keywords) if argument == x:
-            options = {each.arg: each.value.value for each in keywords if isinstance(each.value, ast.Constant)}
+            options = constants(keywords)
         case _:
             return None
     match function:
         case ast.Attribute(value=ast.Name(id=holder), attr=attribute) if holder == owner:
             return None if keywords else attribute
     found = Resolver(method, None).values(function)
-    return epilogue_of(found[0], **options) if found and len(options) == len(keywords) else None  # type: ignore[misc]
+    return epilogue_of(found[0], **options) if found and len(options) == len(keywords) else None

@@ -13,7 +13,7 @@ from torch import nn
 
 from .._core.compat import is_watched, parameter, submodules
 from . import classes, layers, syntax
-from .activations import ACTIVATION_MODULES, Epilogue, epilogue_of, read_wrapper
+from .activations import ACTIVATION_MODULES, Epilogue, constants, epilogue_of, read_wrapper
 from .pairs import slopes_fit
 from .resolve import Resolver, members
 from .source import Method, Unreadable
@@ -94,20 +94,19 @@ class Survey:
         epilogue = self._wrapped(activation) if is_wrapper else _epilogue_at(call, activation)
         if epilogue is None and (is_wrapper or not is_module):
             return False
-        label = type(activation).__name__ if is_module else str(getattr(activation, "__name__", epilogue[0]))
+        name = type(activation).__name__ if is_module else getattr(activation, "__name__", None)
         obstacle = layer_obstacle(layer) or obstacle
         if epilogue is None or (is_module and is_watched(activation)):
-            obstacle = obstacle or f"its {label} has hooks, or options that the kernels lack"
-        elif obstacle := obstacle or _pair_obstacle(layer, epilogue) or self.obstacle_to_subclassing(owner):
-            pass
-        else:
-            self.pairs[id(layer)] = Pair(activation, label, epilogue, owner, site)
-            self.sites[id(owner)].add(site)
-            if is_wrapper:
-                self.sites[id(activation)].add(WRAPPER)
-            return True
-        self.reasons[id(layer)] = obstacle
-        return False
+            self.reasons[id(layer)] = obstacle or f"its {name} has hooks, or options that the kernels lack"
+            return False
+        if obstacle := obstacle or _pair_obstacle(layer, epilogue) or self.obstacle_to_subclassing(owner):
+            self.reasons[id(layer)] = obstacle
+            return False
+        self.pairs[id(layer)] = Pair(activation, name or epilogue[0], epilogue, owner, site)
+        self.sites[id(owner)].add(site)
+        if is_wrapper:
+            self.sites[id(activation)].add(WRAPPER)
+        return True
 
     def _wrapped(self, module: nn.Module) -> Epilogue | None:
         if id(module) not in self.sites or self.obstacle_to_subclassing(module):
@@ -151,8 +150,7 @@ def _epilogue_at(call: ast.Call | None, activation: Any) -> Epilogue | None:
     """Arguments that are not constants are known only at run time, and assumed here to fit."""
     if call is None or isinstance(activation, nn.Module):
         return epilogue_of(activation)
-    options = {x.arg: x.value.value for x in call.keywords if x.arg and isinstance(x.value, ast.Constant)}
-    return epilogue_of(activation, **options, weight=torch.empty(1, device="meta"))
+    return epilogue_of(activation, **constants(call.keywords), weight=torch.empty(1, device="meta"))
 
 
 def _pair_obstacle(layer: Any, epilogue: Epilogue) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import layers, merging, pairs, syntax
+from . import alone, merging, pairs, syntax
 from .activations import WRAPS, read_wrapper
 from .source import Method, Unreadable, variant
 from .stand_in import ALONE, SEQUENTIAL, WRAPPER, Sites, mark, original
@@ -53,7 +53,8 @@ def fused_class(base: Any, sites: Sites) -> type:
     methods = {name: _fused_method(base, name, sites) for name, _ in sites - {WRAPPER}}
     namespace |= {name: method for name, method in methods.items() if method}
     kept = frozenset(site for site in sites if site == WRAPPER or methods[site[0]])
-    kind = _metaclass(type(base))(base.__name__, (nn.Module,), namespace)
+    parent: Any = type(base)
+    kind = _metaclass(parent)(base.__name__, (nn.Module,), namespace)
     kind.__bases__ = (base,)  # only now, so that no __init_subclass__ registers it or sets it up afresh
     return mark(kind, kept)
 
@@ -63,7 +64,7 @@ def _fused_method(base: Any, name: str, sites: Sites) -> FunctionType | None:
     if name == "forward" and SEQUENTIAL in sites:
         return variant(base.forward, pairs.sequential_forward) if base.forward is nn.Sequential.forward else None
     if name == "forward" and ALONE in sites:
-        forward = {nn.Linear: layers.linear_alone, nn.PReLU: layers.prelu_alone}.get(base, layers.conv1d_alone)
+        forward = {nn.Linear: alone.linear_alone, nn.PReLU: alone.prelu_alone}.get(base, alone.conv1d_alone)
         return variant(base.forward, forward)
     try:
         method = Method(getattr(base, name))

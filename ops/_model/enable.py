@@ -68,8 +68,7 @@ def _try_with_options(
 def _override(name: str, theirs: Function, keys: Any, observer: Observer | None) -> Function:
     """A declined call pays for each line here, so the two signatures are spelt out."""
     form = OVERLOADS[name]
-    rank, is_in_place = form.rank, name.endswith("_")
-    is_plain = not is_in_place and form.activation == "none"
+    rank, is_in_place, has_activation = form.rank, name.endswith("_"), form.activation != "none"
 
     def product(a: Tensor, b: Tensor, **options: Any) -> Tensor:
         result = None
@@ -82,10 +81,12 @@ def _override(name: str, theirs: Function, keys: Any, observer: Observer | None)
     def product_with_addend(c: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
         result = None
         if a.dtype is _FLOAT32:
-            if is_plain and not options:
-                result = _try_ours(rank, a, b, c)
+            if is_in_place:
+                result = _try_with_options(form, a, b, c, out=c, **options)
+            elif options or has_activation:
+                result = _try_with_options(form, a, b, c, **options)
             else:
-                result = _try_with_options(form, a, b, c, **options, **({"out": c} if is_in_place else {}))
+                result = _try_ours(rank, a, b, c)
         if observer:
             observer(name, a, b, result is not None)
         return theirs(keys, c, a, b, **options) if result is None else result

@@ -7,8 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from .._core.autocast import cast_operand, cast_term
 from .._core.checks import FLOAT_DTYPES
-from .._core.compat import TRACING_TENSORS, allows_tf32, convolve_without_bias, is_autocast_on, is_watched, parameter
+from .._core.compat import (
+    TRACING_TENSORS,
+    allows_tf32,
+    autocast_off,
+    convolve_without_bias,
+    is_autocast_on,
+    is_plain_eager,
+    is_watched,
+    parameter,
+)
 from .._elementwise import prelu
 from .._matmul.bypass import bypass
 from .._matmul.operator import product
@@ -25,8 +35,8 @@ RANKS |= {nn.ConvTranspose1d: 3, nn.ConvTranspose2d: 4, nn.ConvTranspose3d: 5}
 _TRANSPOSED_CONVOLUTIONS = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
 _PLAIN_TENSORS = frozenset([Tensor, nn.Parameter, *TRACING_TENSORS])
 
-# From about this many input channels, cuDNN's TF32 product saves more time than a fused float32 one does.
-_TF32_CHANNELS = 384
+# Past this many input channels, cuDNN's TF32 product saves about as much time as a fused float32 one does.
+_TF32_CHANNELS = 512
 
 
 def is_hugging_face_conv1d(kind: type) -> bool:
@@ -50,10 +60,12 @@ def can_be_replaced(layer: Any) -> bool:
     return not is_watched(layer) and is_plain(parameter(layer, "weight"))
 
 
-def right_operand(layer: Any) -> Tensor:
-    """The weight of a linear layer as [in, out]."""
-    weight = parameter(layer, "weight")
-    return weight.t() if isinstance(layer, nn.Linear) else weight
+def widths(layer: Any) -> tuple[int, int]:
+    """The numbers of its input and output features."""
+    if rank_of(layer) > 2:
+        return layer.in_channels, layer.out_channels
+    shape = parameter(layer, "weight").shape
+    return (shape[-1], shape[0]) if isinstance(layer, nn.Linear) else shape
 
 
 def is_pointwise(layer: Any) -> bool:
@@ -70,13 +82,23 @@ def is_pointwise(layer: Any) -> bool:
 def is_left_to_cudnn(layer: Any) -> bool:
     """Ours never uses TF32, since cuDNN, which may, does not say when it does."""
     weight = parameter(layer, "weight")
-    is_large = layer.in_channels >= _TF32_CHANNELS and weight.is_cuda and weight.dtype is torch.float32
+    is_large = layer.in_channels > _TF32_CHANNELS and weight.is_cuda and weight.dtype is torch.float32
     return is_large and not torch.is_autocast_enabled("cuda") and (is_compiling() or allows_tf32("conv"))
 
 
 def linear(x: Tensor, layer: Any, epilogue: Epilogue, caller: str) -> Tensor:
-    activation, alpha, slope = epilogue
-    b, bias = right_operand(layer), parameter(layer, "bias")
+    weight = parameter(layer, "weight")
+    if is_autocast_on() and is_plain_eager(x, weight):  # the op would cast a view of the weight, which takes longer
+        x, weight = cast_operand(x), cast_operand(weight)
+        terms = cast_term(parameter(layer, "bias")), cast_term(epilogue[1])
+        with autocast_off():
+            return _product(x, layer, weight, *terms, epilogue, caller)
+    return _product(x, layer, weight, parameter(layer, "bias"), epilogue[1], epilogue, caller)
+
+
+def _product(x: Tensor, layer: Any, weight: Tensor, bias: Any, alpha: Any, epilogue: Epilogue, caller: str) -> Tensor:
+    activation, _, slope = epilogue
+    b = weight.t() if isinstance(layer, nn.Linear) else weight
     if (out := bypass(caller, x, b, bias, alpha, activation, None, slope)) is not None:
         return out
     return product(Problem(x, b, bias, alpha, activation=activation, slope=slope, caller=caller))
@@ -131,30 +153,3 @@ def as_written(layer: Any, x: Any) -> Any:
     except RuntimeError as error:
         name_in(error, layer)
         raise
-
-
-def linear_alone(self: Any, input: Tensor) -> Tensor:
-    """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
-    is_float32 = not is_autocast_on() and is_plain(input) and input.dtype is torch.float32
-    if is_float32 and prelu.has_kernel(input) and is_plain(parameter(self, "weight")):
-        try:
-            return linear(input, self, NO_ACTIVATION, "Linear")
-        except (TypeError, ValueError):  # the operands do not fit
-            pass
-    return as_written(self, input)
-
-
-def conv1d_alone(self: Any, x: Tensor) -> Tensor:
-    return linear_alone(self, x)
-
-
-def prelu_alone(self: Any, input: Tensor) -> Tensor:
-    weight = parameter(self, "weight")
-    if is_plain(input) and prelu_pass_wins(input) and input.dim() > 1 and is_plain(weight):
-        dtype = torch.get_autocast_dtype("cuda") if is_autocast_on() else weight.dtype  # of PyTorch's result
-        if input.dtype is dtype:
-            try:
-                return prelu.operator(input, weight, None, 1, 0.0)
-            except (TypeError, ValueError):
-                pass
-    return as_written(self, input)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .._core.compat import is_watched
-from . import layers
+from . import host_time, layers
 from .activations import Epilogue, epilogue_of
-from .layers import can_be_replaced, is_plain, rank_of
+from .layers import can_be_replaced, is_plain, rank_of, widths
 
 CALLER = "fuse"
 
@@ -26,13 +26,7 @@ def slopes_fit(alpha: Tensor | None, layer: Any, rank: int) -> bool:
         return True
     if not is_plain(alpha) or alpha.dim() > 1:
         return False
-    return alpha.numel() == 1 or (rank == rank_of(layer) and alpha.numel() == output_width(layer))
-
-
-def output_width(layer: Any) -> int:
-    if isinstance(layer, nn.Linear):
-        return layer.out_features
-    return layer.nf if rank_of(layer) == 2 else layer.out_channels
+    return alpha.numel() == 1 or (rank == rank_of(layer) and alpha.numel() == widths(layer)[1])
 
 
 def fused(layer: Any, x: Tensor, epilogue: Epilogue, caller: str) -> Tensor | None:
@@ -54,7 +48,8 @@ def run_pair(activation: Any, layer: Any, x: Any, /, *args: Any, **kwargs: Any) 
     epilogue = epilogue_of(activation, *args, **kwargs) if rank_of(layer) and is_plain(x) else None
     if epilogue and can_be_replaced(layer) and slopes_fit(epilogue[1], layer, x.dim()):
         try:
-            if (out := fused(layer, x, epilogue, CALLER)) is not None:
+            is_worth_it = not host_time.favours_pair_as_written(x, layer, epilogue)
+            if is_worth_it and (out := fused(layer, x, epilogue, CALLER)) is not None:
                 return out
         except (TypeError, ValueError):  # the operands do not fit
             pass
@@ -87,7 +82,7 @@ def _run_step(x: Any, step: Step) -> Any:
 
 def _is_narrow(step: Step) -> bool:
     layer = step[1]
-    return rank_of(layer) == 2 and output_width(layer) <= 128 and not is_watched(layer)
+    return rank_of(layer) == 2 and widths(layer)[1] <= 128 and not is_watched(layer)
 
 
 def _run_chain(x: Any, steps: list[Step]) -> Any:

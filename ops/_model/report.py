@@ -1,6 +1,8 @@
 """ops.fusion_report: what runs on our kernels in a model as it now stands, and why the rest does not."""
 
 from dataclasses import dataclass, field
+from functools import cache
+from types import CodeType
 from typing import Any
 
 import torch
@@ -58,6 +60,8 @@ def fusion_report(model: nn.Module) -> FusionReport:
     weights = [each for each in model.parameters() if layers.is_plain(each)]
     if left_for_enable and any(each.dtype is torch.float32 for each in weights):
         report.notes.append(f"On a GPU, ops.enable() also reaches the float32 products of {left_for_enable} skipped.")
+    if report.fused and any(each.is_cuda for each in weights):
+        report.notes.append("Calls so small that the host is the limit run as written where that is quicker.")
     if report.fused and weights and all(each.is_cpu and not has_kernel(each) for each in weights):
         report.notes.append("The model is on the CPU, where the fused ops are made of PyTorch's own and gain nothing.")
     return report
@@ -116,10 +120,9 @@ def _multiplies(module: nn.Module) -> bool:
     """Whether a method of the module calls a product itself."""
     codes = [classes.code_of(function) for function in classes.functions_of(original(type(module)))]
     names = {name for code in codes for name in classes.names_in(code) if not hasattr(module, name)}
-    has_operator = any(x.argrepr == "@" or "MATRIX" in x.opname for x in _forward_instructions(module))
-    return isinstance(module, _ATTENTION_AND_CELLS) or bool(names & _PRODUCTS) or has_operator
+    return isinstance(module, _ATTENTION_AND_CELLS) or bool(names & _PRODUCTS) or any(map(_has_matmul_operator, codes))
 
 
-def _forward_instructions(module: nn.Module) -> Any:
-    forward = getattr(original(type(module)), "forward", None)
-    return classes.instructions_of(classes.code_of(forward)) if hasattr(forward, "__code__") else ()
+@cache
+def _has_matmul_operator(code: CodeType) -> bool:
+    return any(x.argrepr == "@" or x.opname == "BINARY_MATRIX_MULTIPLY" for x in classes.instructions_of(code))

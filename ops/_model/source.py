@@ -73,7 +73,7 @@ def _rebuilt(original: FunctionType, code: CodeType, closure: tuple[CellType, ..
     return update_wrapper(function, original)
 
 
-def variant(original: FunctionType, body: Any) -> Any:
+def variant(original: Any, body: Any) -> Any:
     """A copy of `body` that goes by the original's name and source, which is what TorchScript reads."""
     return update_wrapper(FunctionType(body.__code__, body.__globals__), original, assigned=("__name__", "__doc__"))
 

@@ -16,7 +16,8 @@ def mark(kind: Any, sites: Sites) -> Any:
 
 def original(kind: Any) -> Any:
     """The class that `kind` stands in for, or itself. A subclass of a stand-in is not one."""
-    return kind.__base__ if getattr(kind, "_fusedops_stand_in", None) is kind else kind
+    is_stand_in = getattr(kind, "_fusedops_stand_in", None) is kind
+    return kind.__base__ if is_stand_in else kind
 
 
 def sites_of(module: Any) -> Sites:

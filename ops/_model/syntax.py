@@ -72,7 +72,7 @@ def is_lookup(node: ast.AST) -> bool:
 
 def is_loop_local(function: ast.FunctionDef, loop: ast.For) -> bool:
     """Whether the loop's variables are read only inside loops that set them."""
-    loops = [(x, x.target) for x in ast.walk(function) if isinstance(x, ast.For)]
+    loops: list[tuple[ast.AST, ast.expr]] = [(x, x.target) for x in ast.walk(function) if isinstance(x, ast.For)]
     loops += [(x, x.generators[0].target) for x in ast.walk(function) if isinstance(x, ast.ListComp)]
     variables = [x.id for x in ast.walk(loop.target) if isinstance(x, ast.Name)]
     inside = {

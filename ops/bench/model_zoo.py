@@ -134,12 +134,16 @@ def pinn(batch: int = 65536) -> Workload:
     return Workload(model, (torch.rand(batch, 2).requires_grad_(),), _burgers)
 
 
+def _convolutions(channels: list[int]) -> list[nn.Module]:
+    return [each for k in channels for each in (nn.Conv2d(k, 64, 3, padding=1), nn.PReLU(64))]
+
+
 class Srvgg(nn.Module):
     """Real-ESRGAN's compact network: 3x3 convolutions and PReLU, enlarging four times."""
 
     def __init__(self) -> None:
         super().__init__()
-        body = [each for k in (3, *[64] * 16) for each in (nn.Conv2d(k, 64, 3, padding=1), nn.PReLU(64))]
+        body = _convolutions([3, *[64] * 16])
         self.body = nn.Sequential(*body, nn.Conv2d(64, 48, 3, padding=1), nn.PixelShuffle(4))
 
     def forward(self, image: Tensor) -> Tensor:
@@ -151,9 +155,9 @@ def srvgg(batch: int = 4) -> Workload:
 
 
 def conv_prelu(batch: int = 128) -> Workload:
-    """One 3x3 convolution and its PReLU, in bfloat16 and channels last."""
+    """Four 3x3 convolutions with their PReLUs, in bfloat16 and channels last."""
     form: Any = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
-    model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.PReLU(64)).to(**form)
+    model = nn.Sequential(*_convolutions([64] * 4)).to(**form)
     return Workload(model, (torch.randn(batch, 64, 56, 56).to(**form),), _regression)
 
 

@@ -247,6 +247,6 @@ def test_the_run_command_leaves_arguments_and_status_to_the_program(program, tmp
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (7, "__main__ ['-h', '--', '-m', 'a b']\n")
     if torch.cuda.is_available() and torch.version.cuda:
-        assert "our kernels" in result.stderr and "torch.float16, not float32" in result.stderr
+        assert "our kernels" in result.stderr and "PyTorch: float16" in result.stderr
     else:
         assert result.stderr.count("ops.enable() changes nothing") == 1 and "no matrix product" in result.stderr

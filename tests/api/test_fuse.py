@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ops
 from ops import planner
+from ops._model import host_time
 
 
 class FusedCalls(TorchDispatchMode):
@@ -51,7 +52,8 @@ def assert_fusing_keeps_results(model, *inputs, calls):
 
 
 @pytest.fixture(autouse=True)
-def _exact_convolutions(monkeypatch):
+def _exact_convolutions_and_small_calls_fused(monkeypatch):
+    monkeypatch.setattr(host_time, "SHORTEST_MICROSECONDS", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
@@ -462,3 +464,11 @@ def test_the_report_knows_the_encoders_fast_path(native_device):
     report = ops.fusion_report(model.eval())
     assert not report.fused and "fast path" in report.skipped["layers.0.linear1"]
     assert "layers.0.self_attn" in report.skipped and "ops.enable()" in str(report)
+
+
+@pytest.mark.cuda
+def test_a_small_training_call_is_left_to_pytorch(monkeypatch):
+    monkeypatch.undo()
+    model = ops.fuse(nn.Sequential(nn.Linear(512, 512), nn.Tanh())).cuda()
+    small, large = (model(torch.randn(rows, 512, device="cuda")).grad_fn.name() for rows in (8, 65536))
+    assert small.startswith("Tanh") and large.startswith("FusedMatmul")
