@@ -45,3 +45,8 @@ constexpr int64_t library_rows_at_once(int64_t m, double result_elements, bool g
 Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& extension, const Context& context);
 
 }  // namespace fusedops
+
+// fusedops_matmul, for a caller who can have the library do the whole problem, bias and activation included. Where the
+// planner expects that to be faster, nothing is launched. CUDA only.
+FUSEDOPS_EXPORT fusedops::Status fusedops_matmul_if_faster(const fusedops::MatmulProblem* problem,
+                                                           const fusedops::Context* context, bool* launched);

@@ -39,8 +39,3 @@ FUSEDOPS_EXPORT void fusedops_force_plan(const char* prefix);
 FUSEDOPS_EXPORT fusedops::Status fusedops_pin_plan(int32_t device, const char* signature, const char* plan);
 
 FUSEDOPS_EXPORT void fusedops_clear_pinned_plans();
-
-// fusedops_matmul, for a caller who can have the library do the whole problem, bias and activation included. Where the
-// planner expects that to be faster, nothing is launched.
-FUSEDOPS_EXPORT fusedops::Status fusedops_matmul_if_faster(const fusedops::MatmulProblem* problem,
-                                                           const fusedops::Context* context, bool* launched);

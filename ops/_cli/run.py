@@ -7,6 +7,7 @@ import runpy
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from math import prod
 
 import torch
@@ -79,6 +80,14 @@ def _parse(argv: list[str]) -> tuple[bool, list[str]]:
     return args.m, [args.program, *argv[ours:]]
 
 
+def _make_way_for_its_own_ops() -> None:
+    """Many projects have a module of that name beside their scripts."""
+    spec = PathFinder.find_spec("ops", sys.path[:1])
+    if spec and spec.origin and not os.path.samefile(spec.origin, sys.modules["ops"].__file__ or ""):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "ops"]:
+            del sys.modules[name]
+
+
 def main(argv: list[str]) -> int:
     is_module, sys.argv = _parse(argv)
     program = sys.argv[0]
@@ -89,5 +98,6 @@ def main(argv: list[str]) -> int:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(program))
+        _make_way_for_its_own_ops()
         runpy.run_path(program, run_name="__main__")
     return 0

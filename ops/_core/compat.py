@@ -183,6 +183,11 @@ def parameter(module: nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters else getattr(module, name)
 
 
+def is_stored(module: nn.Module, name: str) -> bool:
+    """False for a parametrised tensor, which is computed afresh, perhaps with effects, whenever it is read."""
+    return name in module._parameters or name in module.__dict__
+
+
 def submodules(module: nn.Module) -> dict[str, Any]:
     """Unlike named_children, this keeps a module that is held twice."""
     return module._modules

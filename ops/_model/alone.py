@@ -9,13 +9,13 @@ from torch import Tensor
 from .._core.compat import is_autocast_on, parameter
 from .._elementwise import prelu
 from . import host_time
-from .layers import NO_ACTIVATION, as_written, is_plain, linear, prelu_pass_wins
+from .layers import NO_ACTIVATION, as_written, has_kernel_weight, is_plain, linear, prelu_pass_wins
 
 
 def linear_alone(self: Any, input: Tensor) -> Tensor:
     """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
     is_float32 = not is_autocast_on() and is_plain(input) and input.dtype is torch.float32
-    if is_float32 and prelu.has_kernel(input) and is_plain(parameter(self, "weight")):
+    if is_float32 and prelu.has_kernel(input) and has_kernel_weight(self):
         try:
             if not host_time.favours_linear_as_written(input, self):
                 return linear(input, self, NO_ACTIVATION, "Linear")
@@ -29,8 +29,8 @@ def conv1d_alone(self: Any, x: Tensor) -> Tensor:
 
 
 def prelu_alone(self: Any, input: Tensor) -> Tensor:
-    weight = parameter(self, "weight")
-    if is_plain(input) and prelu_pass_wins(input) and input.dim() > 1 and is_plain(weight):
+    if is_plain(input) and prelu_pass_wins(input) and input.dim() > 1 and has_kernel_weight(self):
+        weight = parameter(self, "weight")
         dtype = torch.get_autocast_dtype("cuda") if is_autocast_on() else weight.dtype  # of PyTorch's result
         if input.dtype is dtype and not host_time.favours_prelu_as_written(input):
             try:

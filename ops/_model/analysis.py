@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._core.compat import is_watched, parameter, submodules
+from .._core.compat import is_watched, submodules
 from . import classes, layers, syntax
 from .activations import ACTIVATION_MODULES, Epilogue, constants, epilogue_of, read_wrapper
 from .pairs import slopes_fit
@@ -129,7 +129,7 @@ def layer_obstacle(layer: Any) -> str | None:
         return "its forward has been replaced"
     if is_watched(layer):
         return "it has hooks"
-    return None if layers.is_plain(parameter(layer, "weight")) else "its weight is not a plain floating-point tensor"
+    return None if layers.has_kernel_weight(layer) else "its weight is not a plain float32 or half-precision tensor"
 
 
 def can_run_alone(module: Any) -> bool:
@@ -137,7 +137,7 @@ def can_run_alone(module: Any) -> bool:
     is_prelu = original(type(module)) is nn.PReLU
     if not (is_prelu or layers.rank_of(module) == 2) or not _has_own_forward(module):
         return False
-    return layers.is_plain(module.weight) and (is_prelu or module.weight.dtype is torch.float32)
+    return layers.has_kernel_weight(module) and (is_prelu or module.weight.dtype is torch.float32)
 
 
 def _has_own_forward(module: nn.Module) -> bool:

@@ -29,7 +29,7 @@ def _microseconds(x: Tensor, layer: Any) -> float:
     """Roughly: the product, then one write and one further pass over its result."""
     inputs, outputs = widths(layer)
     rows, element_bytes = x.numel() / (inputs or 1), 2 if is_autocast_on() else x.element_size()
-    rate = _FLOAT32_FLOP if element_bytes == 4 and rank_of(layer) == 2 else _TENSOR_CORE_FLOP
+    rate = _FLOAT32_FLOP if element_bytes == 4 and rank_of(layer) <= 2 else _TENSOR_CORE_FLOP
     return rows * (2 * parameter(layer, "weight").numel() / rate + 3 * outputs * element_bytes / _BYTES)
 
 

@@ -16,6 +16,7 @@ from .._core.compat import (
     convolve_without_bias,
     is_autocast_on,
     is_plain_eager,
+    is_stored,
     is_watched,
     parameter,
 )
@@ -24,7 +25,7 @@ from .._matmul.bypass import bypass
 from .._matmul.operator import product
 from .._matmul.spec import Problem
 from .activations import Epilogue
-from .stand_in import original
+from .stand_in import original, replaced_forward
 
 NAME = "_fusedops_name"  # on a fused layer: its name in the model, for errors
 NO_ACTIVATION: Epilogue = ("none", None, 0.0)
@@ -55,9 +56,17 @@ def is_plain(x: Any) -> bool:
     return type(x) in _PLAIN_TENSORS and x.dtype in FLOAT_DTYPES and x.layout == torch.strided and not x.is_nested
 
 
+def has_kernel_weight(layer: Any) -> bool:
+    """Whether its weight is a plain tensor of a dtype that we have kernels for."""
+    if not is_stored(layer, "weight"):
+        return False
+    weight = parameter(layer, "weight")
+    return is_plain(weight) and weight.dtype is not torch.float64
+
+
 def can_be_replaced(layer: Any) -> bool:
     """Whether a call of the layer may be left out, and its product computed from its weight."""
-    return not is_watched(layer) and is_plain(parameter(layer, "weight"))
+    return not is_watched(layer) and has_kernel_weight(layer)
 
 
 def widths(layer: Any) -> tuple[int, int]:
@@ -149,7 +158,7 @@ def as_written(layer: Any, x: Any) -> Any:
     try:
         if isinstance(layer, nn.Linear):  # sooner than its forward, which repays the checks that led here
             return F.linear(x, parameter(layer, "weight"), parameter(layer, "bias"))
-        return original(type(layer)).forward(layer, x)
+        return replaced_forward(type(layer))(layer, x)
     except RuntimeError as error:
         name_in(error, layer)
         raise

@@ -82,8 +82,9 @@ def _describe(module: Any, pair: Pair | None, survey: Survey) -> tuple[bool, str
 
     if ALONE in survey.sites[id(module)] and ALONE not in sites_of(module):
         return False, _NOT_YET
-    if not (is_prelu or layers.rank_of(module) == 2) or not layers.is_plain(weight := module.weight):
+    if not (is_prelu or layers.rank_of(module) == 2) or not layers.has_kernel_weight(module):
         return False, reason
+    weight = module.weight
     if ALONE not in survey.sites[id(module)]:
         is_half = not is_prelu and weight.dtype is not torch.float32
         why = f"it gains nothing in {weight.dtype}" if is_half else survey.obstacle_to_subclassing(module)

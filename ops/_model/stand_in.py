@@ -20,5 +20,10 @@ def original(kind: Any) -> Any:
     return kind.__base__ if is_stand_in else kind
 
 
+def replaced_forward(kind: Any) -> Any:
+    """The forward method that the class has, or had before it or an ancestor became a stand-in."""
+    return original(getattr(kind, "_fusedops_stand_in", kind)).forward
+
+
 def sites_of(module: Any) -> Sites:
     return getattr(type(module), "_fusedops_sites", frozenset())

@@ -107,6 +107,32 @@ def test_views_and_strides():
         assert isinstance(torch.ones(2), compat.TRACING_TENSORS)
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_is_noticed(kind):
+    layer = torch.nn.Linear(2, 2)
+    on_all = getattr(torch.nn.modules.module, f"register_module_{kind}_hook")
+    for register in (getattr(layer, f"register_{kind}_hook"), on_all):
+        with register(lambda *_: None):
+            assert compat.is_watched(layer)
+        assert not compat.is_watched(layer)
+
+
+def test_the_parts_of_a_module():
+    layer, x = torch.nn.Conv1d(2, 1, 3, padding=1, padding_mode="reflect"), torch.randn(1, 2, 5)
+    assert compat.parameter(layer, "weight") is layer.weight and compat.is_stored(layer, "weight")
+    assert not compat.is_stored(torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2)), "weight")
+    assert list(compat.submodules(torch.nn.Sequential(layer, layer)).values()) == [layer, layer]
+    torch.testing.assert_close(compat.convolve_without_bias(layer, x) + layer.bias, layer(x))
+
+
+def test_a_function_is_hidden_from_dynamo():
+    graphs = []
+    hidden = compat.hidden_from_dynamo(lambda x: x + 1)
+    caller = torch.compiler.disable(lambda x: hidden(x), recursive=False)
+    torch.compile(lambda x: caller(x), backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+    assert not graphs
+
+
 def test_no_other_module_uses_a_private_name():
     """The benchmark's peers are PyTorch's private ops themselves."""
     package = Path(compat.__file__).parents[1]

@@ -228,9 +228,9 @@ def test_what_the_planner_gives_to_the_library_stays_pytorchs(taken):
 
 
 PROGRAM = """
-import sys, torch, ops, neighbour
+import sys, torch, ops
 print(__name__, sys.argv[1:])
-ops.enable()
+ops.enable() if __spec__ else ops.own_function()
 a = torch.ones(64, 64, device="cuda" if torch.cuda.is_available() else "cpu")
 a @ a, a.half() @ a.half()
 sys.exit(7)
@@ -241,7 +241,9 @@ sys.exit(7)
 def test_the_run_command_leaves_arguments_and_status_to_the_program(program, tmp_path, monkeypatch):
     folder = tmp_path if "-m" in program else tmp_path / "folder"
     folder.mkdir(exist_ok=True)
-    (folder / "program.py").write_text(PROGRAM), (folder / "neighbour.py").touch()
+    (folder / "program.py").write_text(PROGRAM)
+    if "-m" not in program:
+        (folder / "ops.py").write_text("def own_function(): pass")
     monkeypatch.setenv("PYTHONPATH", ops.__path__[0] + "/..")
     command = [sys.executable, "-m", "ops", "run", *program, "-h", "--", "-m", "a b"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ops
@@ -114,7 +114,7 @@ BODIES = {
     "for layer in self.mixed:\n    x = layer(x)\nreturn x": 1,
     "for i in range(0, len(self.mixed)):\n    x = self.mixed[i](x)\nreturn x": 1,
     "for i in range(3):\n    x = self.mixed[i](x)\nreturn x * i": 0,
-    "for i in range(len(self.stack) - 1):\n    z = self.stack[i](x)\n    x = F.leaky_relu(z, i + 0.5)\nreturn self.b(x)": 1,
+    "for i in range(len(x) - 4):\n    z = self.stack[i](x)\n    x = F.leaky_relu(z, i + 0.5)\nreturn self.b(x)": 1,
     "for i, f in enumerate(self.stack):\n    x = F.relu(f(x))\nreturn self.a(x) * i": 2,
     "for f in self.stack:\n    x = F.prelu(f(x), x[0])\nreturn x": 2,
     "y = F.relu(self.a(x * 2))\nx = self.stack[0](torch.tanh(self.b(y)))\nreturn x + y": 2,
@@ -385,6 +385,16 @@ def test_lone_layers_run_on_our_kernels(layer, shape, native_device):
     model, x = copy.deepcopy(layer).to(native_device), torch.randn(shape, device=native_device)
     assert_fusing_keeps_results(hooked(model), x, calls=1)
     assert list(ops.fusion_report(model).fused) == [""] and fused_calls(pickled(ops.fuse(layer)).to(x.device), x) == 1
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(6, 6), prelu(6)], ids=str)
+def test_a_parametrisation_that_comes_later_is_computed_once_a_call(layer, native_device):
+    model, x = ops.fuse(copy.deepcopy(layer)).to(native_device), torch.randn(4, 6, device=native_device)
+    parametrize.register_parametrization(model, "weight", identity := nn.Identity())
+    calls = []
+    identity.register_forward_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(model(x).cpu(), layer(x.cpu()))
+    assert len(calls) == 1
 
 
 def test_lone_half_precision_products_are_left_alone(native_device):

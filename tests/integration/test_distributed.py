@@ -88,6 +88,8 @@ def check_sharding_rules(mesh):
             lambda a, b, c: ops.matmul(a, b, activation="gelu", scale=0.5, c=c, beta=2), tensors, (*pair, whole), mesh
         )
     assert compare(lambda x, y: ops.tanh(ops.add(x, y)), (b, bias), (rows, whole), mesh) == rows
+    for placement in (rows, columns):
+        assert compare(ops.prelu, (b, alpha, bias), (placement, whole, rows), mesh) == placement
     assert compare(ops.matmul_gated_silu, (a, b, -b), (whole, columns, columns), mesh) == columns
     compare(ops.matmul_gated_silu, (a, b, -b), (columns, rows, rows), mesh)
 

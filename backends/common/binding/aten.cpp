@@ -2,7 +2,7 @@
 #if defined(FUSEDOPS_CUDA) || defined(FUSEDOPS_HOST)
 #include <cmath>
 
-#include "../../cuda/planner_abi.h"
+#include "../library_plan.h"
 #include "folding.h"
 #include "predicates.h"
 

@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "../../../backends/common/backward_abi.h"
+#include "../../../backends/common/library_plan.h"
 #include "../../../backends/common/prelu_abi.h"
-#include "../../../backends/cuda/planner_abi.h"
 
 using namespace fusedops;
 
