@@ -23,8 +23,8 @@ def cast_operand(x: Any) -> Any:
     dtype = autocast_dtype(x) if isinstance(x, Tensor) else None
     if dtype is None or dtype == x.dtype:
         return x
-    is_cached = x.requires_grad and x.dtype == torch.float32 and torch.is_autocast_cache_enabled()
-    if not is_cached or not compat.is_plain_eager(x) or compat.is_forward_ad_on():
+    is_weight = x.requires_grad and x.dtype == torch.float32 and compat.is_plain_eager(x)
+    if not is_weight or not torch.is_autocast_cache_enabled() or compat.is_forward_ad_on():
         return x.to(dtype)
     base = compat.view_base(x)
     if base is None:
