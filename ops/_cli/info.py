@@ -7,7 +7,7 @@ import re
 import torch
 
 from .. import planner
-from .._matmul.api import matmul
+from .._matmul.api import matmul_prelu
 from .._native.backends import BACKENDS, SERVING, Backend, Unavailable
 from .._version import __version__
 from ..tuning import load_tuning_file
@@ -66,7 +66,8 @@ def _run_once(text: str) -> str:
     dtype, output, _, m, n, k, _, b_layout = text.split()[:8]
     a, b = (torch.zeros(int(rows), int(k), dtype=getattr(torch, output), device="cuda") for rows in (m, n))
     torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
-    matmul(a, b.t() if b_layout.startswith("col") else b.t().contiguous())
+    vector = a.new_zeros(int(n))  # the listed plans are for an epilogue with bias and slopes
+    matmul_prelu(a, b.t() if b_layout.startswith("col") else b.t().contiguous(), vector, vector)
     return planner.last_plan()[1]
 
 

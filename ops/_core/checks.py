@@ -1,4 +1,4 @@
-"""What all ops say about their arguments, and the names that they share with the backends."""
+"""What all ops say about their arguments."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# In the order of Activation in backends/common/abi.h.
-ACTIVATIONS = {
-    name: code for code, name in enumerate(["none", "prelu", "relu", "gelu", "silu", "tanh", "sigmoid", "gelu_tanh"])
-}
+from .activations import ACTIVATIONS
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 TENSOR_TYPES = (Tensor, torch.fx.Proxy)
@@ -37,6 +35,11 @@ def check_out_dtype(op: str, input_dtype: torch.dtype, out_dtype: object) -> Non
     if out_dtype not in (None, input_dtype) and not (out_dtype == torch.float32 and input_dtype in HALF_DTYPES):
         expected = f"{input_dtype} or torch.float32" if input_dtype in HALF_DTYPES else input_dtype
         raise TypeError(f"{op}: out_dtype must be {expected} for inputs of {input_dtype}, got {out_dtype!r}")
+
+
+def check_activation(op: str, name: object) -> None:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"{op}: activation must be one of {', '.join(ACTIVATIONS)}, got {name!r}")
 
 
 def as_number(op: str, name: str, value: Any, expected: str = "a number") -> float:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.activations import through_activation, through_slopes
 from .._core.checks import FLOAT_DTYPES, TENSOR_TYPES, as_number, check_operand, check_tensor
 from .._core.compat import is_transformed
 from .._core.registration import define, needs_autograd
 from .._core.sharding import Rule
 from .._core.tensors import widen
 from .._matmul.accuracy import assert_within
-from .._matmul.reference import through_activation, through_slopes
 from .._native.backends import SERVING, Kernel
 
 Gradients = tuple[Any, Any, Any]  # of x, alpha and bias: each a tensor, or None if it was not wanted
@@ -152,7 +152,7 @@ def _setup_context(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    is_differentiated = needs_autograd(grad, *saved) or is_transformed()
+    is_differentiated = is_transformed() or needs_autograd(grad, *saved)
     run = _gradients_by_definition if is_differentiated else _gradients
     return *run(grad, *saved, *ctx.options, *ctx.needs_input_grad[:3]), None, None
 

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from .._core.activations import TABLE
 from .reference import evaluate, preactivation
 from .spec import Problem
-
-_SMOOTH = ("gelu", "gelu_tanh", "silu", "tanh", "sigmoid")
 
 
 def in_float64(problem: Problem, device: torch.device | str | None = None) -> Problem:
@@ -35,7 +34,7 @@ def error_bound(problem: Problem, expected: Tensor, *, tf32: bool = False) -> Te
     slopes = mass.new_tensor(exact.slope) if exact.alpha is None else exact.alpha
     mass *= slopes.abs().nan_to_num(1, 1).clamp(min=1)
     bound = mass * (2**-9 if tf32 else 2**-18 if problem.a.dtype == torch.float32 else 2**-14)
-    if problem.activation in _SMOOTH:  # the function itself may be 4 float32 ulp off
+    if not TABLE[problem.activation].is_exact:  # the function itself may be 4 float32 ulp off
         bound = bound.nan_to_num(0, 0) + expected.abs() * 2**-21 + 2**-147
     return bound.nan_to_num(0, 0)
 

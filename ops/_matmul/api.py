@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import ACTIVATIONS, TENSOR_TYPES, as_number, check_tensor
+from .._core.activations import ACTIVATIONS
+from .._core.checks import TENSOR_TYPES, as_number, check_tensor
 from .._core.compat import is_plain_eager
 from .._core.registration import define_composite
 from .bypass import bypass

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._core import compat
-from .._core.checks import ACTIVATIONS
+from .._core.activations import ACTIVATIONS, through_activation, through_gate, through_slopes
 from .._core.compat import Function
 from .._core.registration import needs_autograd, wanted_gradients
 from .._core.tensors import is_transposed, wide_dtype
 from .._native.backends import Kernel
-from . import groups, reference
+from . import groups
 from .epilogue_backward import DTYPE_CODES, epilogue_gradients, gate_gradients
 from .epilogue_backward import KERNEL as EPILOGUE_KERNEL
 from .native import DENSE
@@ -165,6 +165,16 @@ class Derivatives:
             found["bias"] = self._outer(dz.new_ones(dz.shape[0], 1), dz, offsets, wide).squeeze(1)
         return found
 
+    @staticmethod
+    def outer_setup_context(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
+        ctx.save_for_backward(*arguments[:3])
+        ctx.save_for_forward(*arguments[:3])
+        ctx.out_dtype = arguments[3]
+
+    def outer_jvp(self, ctx: Any, dleft: Tensor, dright: Tensor, *_: Any) -> Tensor:
+        left, right, offsets = ctx.saved_tensors
+        return self._outer(dleft, right, offsets, ctx.out_dtype) + self._outer(left, dright, offsets, ctx.out_dtype)
+
     def outer_backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         left, right, offsets = ctx.saved_tensors
         problem = Problem(left, grad.to(left.dtype), offsets=offsets)
@@ -175,12 +185,12 @@ class Derivatives:
         dz = self._tangent(problem.linear_part(), change)
         if problem.b_up is not None:
             dup = self._tangent(problem.up_part(), Problem(change.a, change.b_up))  # type: ignore[arg-type]
-            results = [torch.add(*reference.through_gate(dz, dup, kept[0], kept[1], problem.activation)), dz, dup]
+            results = [torch.add(*through_gate(dz, dup, kept[0], kept[1], problem.activation)), dz, dup]
         else:
             slopes = problem.slope if problem.alpha is None else problem.alpha
-            results = [reference.through_activation(dz, kept[0] if kept else None, problem.activation, slopes), dz]
+            results = [through_activation(dz, kept[0] if kept else None, problem.activation, slopes), dz]
             if change.alpha is not None and problem.activation == "prelu":
-                results[0] = results[0] + reference.through_slopes(change.alpha, kept[0])
+                results[0] = results[0] + through_slopes(change.alpha, kept[0])
         results = [x.to(problem.out_dtype or problem.a.dtype) for x in results]
         return tuple(results) if problem.needs_preactivation() else results[0]
 

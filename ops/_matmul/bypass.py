@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from .._core import compat
+from .._core.activations import ACTIVATIONS, NEEDS_PREACTIVATION
 from .._core.autocast import cast_operand, cast_term
-from .._core.checks import ACTIVATIONS
 from .._core.compat import allows_tf32, needs_no_dispatch
 from .._core.registration import needs_autograd
 from .._native.backends import explained
 from .autograd import save_call
 from .native import DENSE, refusal
 from .operator import derivatives
-from .spec import NEEDS_PREACTIVATION, PackedWeight, Problem
+from .spec import PackedWeight, Problem
 
 _FLOAT32 = torch.float32
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from .._core import compat
-from .._core.checks import ACTIVATIONS
+from .._core.activations import ACTIVATIONS, through_activation, through_gate, through_slopes
 from .._core.registration import define, needs_autograd
 from .._core.tensors import empty_result, is_transposed, widen
 from .._native.backends import Kernel
-from . import reference
 from .accuracy import assert_within
 from .cases import Case
 
@@ -22,7 +21,7 @@ _KERNEL_TYPES = (Tensor, *compat.TRACING_TENSORS)  # other subclasses know PyTor
 
 def _suits_kernel(grad: Any, *saved: Any) -> bool:
     """The kernels of this file have no derivatives of their own."""
-    return type(grad) in _KERNEL_TYPES and not needs_autograd(grad, *saved) and not compat.is_transformed()
+    return type(grad) in _KERNEL_TYPES and not compat.is_transformed() and not needs_autograd(grad, *saved)
 
 
 def epilogue_gradients(
@@ -52,10 +51,10 @@ def _by_definition(*arguments: Any) -> Gradients:
     grad, saved, alpha, activation, slope, _, dz_dtype, bias_dtype, wants_alpha, grad_z = arguments
     dz = grad_z
     if grad is not None:
-        dz = reference.through_activation(grad, saved, activation, slope if alpha is None else alpha)
+        dz = through_activation(grad, saved, activation, slope if alpha is None else alpha)
         dz = dz if grad_z is None else dz + grad_z
     dbias = bias_dtype and widen(dz).sum_to_size(dz.shape[-1]).to(bias_dtype)
-    dalpha = reference.through_slopes(grad, saved).sum_to_size(alpha.shape).to(alpha.dtype) if wants_alpha else None
+    dalpha = through_slopes(grad, saved).sum_to_size(alpha.shape).to(alpha.dtype) if wants_alpha else None
     return dz_dtype and dz.to(dz_dtype), dbias, dalpha
 
 
@@ -108,7 +107,7 @@ def gate_gradients(grad: Any, grad_z: Any, grad_up: Any, z: Tensor, up: Tensor, 
 
 
 def _gate_by_definition(grad: Tensor, z: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
-    return tuple(x.to(z.dtype).contiguous() for x in reference.through_gate(grad, grad, z, up, activation))
+    return tuple(x.to(z.dtype).contiguous() for x in through_gate(grad, grad, z, up, activation))
 
 
 def _gate_trial(device: torch.device) -> None:

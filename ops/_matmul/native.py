@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import ACTIVATIONS
+from .._core.activations import ACTIVATIONS
 from .._core.compat import allows_tf32
 from .._core.tensors import rounded_product
 from .._native.backends import Kernel

@@ -85,7 +85,8 @@ grouped_outer = define(
     "grouped_outer(Tensor left, Tensor right, Tensor offsets, ScalarType? out_dtype) -> Tensor",
     native.compute_outer,
     lambda left, right, offsets, dtype: left.new_empty(offsets.shape[0], left.shape[1], right.shape[1], dtype=dtype),
-    setup_context=lambda ctx, arguments, _: ctx.save_for_backward(*arguments[:3]),
+    setup_context=derivatives.outer_setup_context,
+    jvp=derivatives.outer_jvp,
     backward=derivatives.outer_backward,
     flops=lambda left, right, *_: 2 * left.numel() * right.shape[1],
 )

@@ -1,15 +1,15 @@
-"""The products and their activations' derivatives in PyTorch's own ops: float32 or better, rounded once."""
+"""The products in PyTorch's own ops: float32 or better, rounded once."""
 
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import compat
+from .._core.activations import activate
 from .._core.tensors import empty_result, stacked_rows, widen
 from . import groups
-from .spec import NEEDS_PREACTIVATION, Problem
+from .spec import Problem
 
 
 def evaluate(problem: Problem, keep: bool = False) -> tuple[Tensor, ...]:
@@ -100,43 +100,3 @@ def _product_in_chunks(a: Tensor, b: Tensor, length: int) -> Tensor:
     # Unlike matmul, einsum does not copy an operand along the batch axes that it lacks.
     sums = torch.einsum("...mck,...ckn->...cmn", a_chunks, b_chunks)
     return sums.sum(-3) + a[..., whole:] @ b[..., whole:, :]
-
-
-def activate(z: Tensor, activation: str, alpha: Tensor | None = None, slope: float = 0.0) -> Tensor:
-    if activation == "prelu":
-        return F.leaky_relu(z, slope) if alpha is None else compat.broadcasting_prelu(z, alpha.to(z.dtype))
-    # Unlike F.gelu, these keep their accuracy in the lower tail and give infinity for infinity.
-    if activation == "gelu":
-        return 0.5 * z * torch.erfc(z * -math.sqrt(0.5))
-    if activation == "gelu_tanh":
-        return z * torch.sigmoid(math.sqrt(8 / math.pi) * z * (1 + 0.044715 * z * z))
-    return z if activation == "none" else getattr(F, activation)(z)
-
-
-def through_activation(grad: Tensor, saved: Tensor | None, activation: str, slopes: Tensor | float) -> Tensor:
-    """grad * activation'(z), differentiably. `saved` is z or the output, by NEEDS_PREACTIVATION."""
-    if saved is None or activation == "none":
-        return grad
-    grad, saved = widen(grad), widen(saved)
-    if activation == "prelu":
-        return torch.where(saved > 0, grad, grad * slopes)
-    if activation == "relu":
-        return torch.ops.aten.threshold_backward(grad, saved, 0)
-    if activation == "gelu_tanh":
-        return torch.ops.aten.gelu_backward(grad, saved, approximate="tanh")
-    if activation == "silu":
-        sigmoid = torch.sigmoid(saved)
-        return grad * sigmoid * (1 + saved * (1 - sigmoid))
-    return getattr(torch.ops.aten, f"{activation}_backward")(grad, saved)
-
-
-def through_slopes(grad: Tensor, z: Tensor) -> Tensor:
-    """grad * d prelu / d alpha, for each element."""
-    return torch.where(z > 0, 0, widen(grad) * widen(z))
-
-
-def through_gate(grad_of_z: Tensor, grad_of_up: Tensor, z: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
-    """Each gradient times the derivative of activation(z) * up by its own variable."""
-    gate = activate(widen(z), activation)
-    saved = z if activation in NEEDS_PREACTIVATION else gate
-    return through_activation(widen(grad_of_z) * up, saved, activation, 0.0), widen(grad_of_up) * gate

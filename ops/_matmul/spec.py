@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import ACTIVATIONS, FLOAT_DTYPES, check_operand, check_out_dtype, check_tensor, product_shape
+from .._core.activations import NEEDS_PREACTIVATION
+from .._core.checks import FLOAT_DTYPES, check_activation, check_operand, check_out_dtype, check_tensor, product_shape
 from .._core.tensors import wide_dtype
-
-# The activations whose gradient needs z. The others' gradients follow from their output.
-NEEDS_PREACTIVATION = ("prelu", "gelu", "gelu_tanh", "silu")
 
 
 class Problem(NamedTuple):
@@ -119,8 +117,7 @@ def check_same_shape(problem: Any) -> None:
 
 def _check_options(problem: Problem) -> None:
     op, activation = problem.caller, problem.activation
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"{op}: activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    check_activation(op, activation)
     is_gated, is_grouped = problem.b_up is not None, problem.offsets is not None
     has_dense_options = activation == "prelu" or problem.c is not None or problem.scale != 1 or problem.transposed_out
     if (is_gated or is_grouped) and has_dense_options:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.activations import activate
 from .._core.compat import Function
 from .._core.sharding import SUMMED, Axes, Rule
 from .._core.tensors import widen, with_rank
@@ -30,7 +31,7 @@ def mapped(product: Function, size: int, axes: Any, problem: Problem, keep: bool
         products.append(_mapped_product(product, size, up_axes, problem.up_part()))
     alpha: Any = problem.alpha
     alpha = alpha if axes.alpha is None else with_rank(alpha, products[0].dim())
-    out = reference.activate(products[0], problem.activation, alpha, problem.slope)
+    out = activate(products[0], problem.activation, alpha, problem.slope)
     out = out if problem.b_up is None else out * products[1]  # rows without a group need no mask: they are 0 here too
     return [x.to(problem.out_dtype or problem.a.dtype) for x in ([out, *products] if keep else [out])]
 
@@ -70,7 +71,7 @@ def sharding_rule(product: Function, problem: Problem) -> Rule:
         local = Problem(*shards)
         bare = local.linear_part()._replace(bias=None, c=None, scale=1.0)
         z = reference.add_terms(local, sum_over_ranks(product(bare)))
-        return reference.activate(z, local.activation, local.alpha, local.slope)
+        return activate(z, local.activation, local.alpha, local.slope)
 
     a, b = problem.a, problem.b
     if problem.offsets is None:
@@ -107,5 +108,5 @@ def in_standard_ops(problem: Problem) -> list[Tensor]:
     elif problem.activation == "gelu":
         activated = F.gelu(z)
     else:
-        activated = reference.activate(z, problem.activation, None, problem.slope)
+        activated = activate(z, problem.activation, None, problem.slope)
     return [reference.finish(problem, activated, *ups), z, *ups]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._core import compat
-from .._core.checks import ACTIVATIONS
+from .._core.activations import ACTIVATIONS
 from .._native.backends import SERVING, Kernel
 from .._native.library import Unavailable
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from matmul_cases import DTYPES
 from wavefront_model import KERNEL_DEVICES, on_device, running_on
 
-from ops._core.checks import ACTIVATIONS
+from ops._core.activations import ACTIVATIONS
 from ops._matmul.accuracy import assert_within
 from ops._matmul.cases import LAYOUTS, lay_out
 from ops._matmul.epilogue_backward import _by_definition, _compute

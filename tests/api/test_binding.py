@@ -10,7 +10,7 @@ from matmul_cases import Case, assert_accurate
 from torch.profiler import profile
 
 import ops
-from ops._core.checks import ACTIVATIONS
+from ops._core.activations import ACTIVATIONS
 from ops._matmul.operator import fused_matmul
 from ops._matmul.spec import Problem
 from ops._native import backends as _backends

@@ -242,3 +242,13 @@ def test_function_transforms(kind):
         torch.testing.assert_close(transform(function, (0, 1))(a, b), expected)
     mapped = torch.vmap(function, (None, 0))(a, torch.stack([b, -b]))
     torch.testing.assert_close(mapped, torch.stack([function(a, b), function(a, -b)]))
+
+
+@each_kind
+def test_the_hessian_of_two_layers(function, products):
+    x, b = (torch.randn(shape, dtype=torch.float64) for shape in ((2, 3), (3, 3)))
+
+    def loss(b):
+        return function(function(x, b), b).square().sum()
+
+    torch.testing.assert_close(torch.func.hessian(loss)(b), torch.autograd.functional.hessian(loss, b))

@@ -14,10 +14,10 @@ from llm_support import (
 
 import ops
 from ops import planner
+from ops._core.activations import activate
 from ops._matmul import groups
 from ops._matmul.accuracy import assert_within
 from ops._matmul.cases import LAYOUTS, lay_out
-from ops._matmul.reference import activate
 
 ROWS = 300
 OFFSETS = {

@@ -13,7 +13,7 @@ from ops.tiling.chips import KERNEL_UB_BYTES, SYSTEM_WORKSPACE_BYTES
 
 import ops
 from ops import tiling
-from ops._core.checks import ACTIVATIONS
+from ops._core.activations import ACTIVATIONS
 from ops._matmul.cases import LAYOUTS
 from ops._matmul.operator import fused_matmul
 from ops._matmul.spec import Problem

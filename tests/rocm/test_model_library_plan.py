@@ -10,7 +10,7 @@ from wavefront_model import backends, running_on
 
 import ops
 from ops._core import compat
-from ops._core.checks import ACTIVATIONS
+from ops._core.activations import ACTIVATIONS
 from ops._matmul.operator import fused_matmul
 
 MI250, MI300X, MI355X, RX7900, RX9070 = (90, 104), (94, 304), (95, 256), (110, 48), (120, 32)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ... import tiling
-from ..._core.checks import ACTIVATIONS, product_shape
+from ..._core.activations import ACTIVATIONS
+from ..._core.checks import product_shape
 from ..._core.tensors import empty_result
 from ...tiling.chips import SYSTEM_WORKSPACE_BYTES, VECTOR_CORES_PER_CUBE
 from ...tiling.problem import ACCUMULATOR_BYTES, INT32_MAX, ceil_div

@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..._core.checks import ACTIVATIONS
+from ..._core.activations import ACTIVATIONS
 from ...tiling.problem import ceil_div
 from . import binding
 from .arguments import ElementwiseArguments, dtype_code, on_host
