@@ -34,6 +34,7 @@ class _FusedLayer(nn.Module):
     """Stands for nn.Sequential(layer, activation)."""
 
     _channel_axis: ClassVar[int] = -1
+    _fusedops_sites = frozenset([stand_in.SEQUENTIAL])  # for ops.fusion_report
 
     def __init__(self, layer: nn.Module, activation: nn.Module) -> None:
         super().__init__()

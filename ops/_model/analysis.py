@@ -17,7 +17,7 @@ from .activations import ACTIVATION_MODULES, Epilogue, constants, epilogue_of, r
 from .pairs import slopes_fit
 from .resolve import Resolver, members
 from .source import Method, Unreadable
-from .stand_in import ALONE, SEQUENTIAL, WRAPPER, original
+from .stand_in import ALONE, SEQUENTIAL, WRAPPER, original, sites_of
 
 LAYER_TYPES = tuple(layers.RANKS)
 
@@ -57,8 +57,8 @@ class Survey:
 
     def _search(self, module: nn.Module) -> None:
         kind = original(type(module))
-        if kind.forward is nn.Sequential.forward:
-            self._judge_sequence(module, SEQUENTIAL, members(module))
+        if kind.forward is nn.Sequential.forward or SEQUENTIAL in sites_of(module):  # as in ops.nn
+            self._judge_sequence(module, SEQUENTIAL, list(submodules(module).values()))
         for name, function in _own_methods(kind, set(submodules(module))):
             try:
                 method = Method(function)

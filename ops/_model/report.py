@@ -16,19 +16,22 @@ from .stand_in import ALONE, original, sites_of
 
 _PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot", "linear"}
 _ATTENTION_AND_CELLS = (nn.MultiheadAttention, nn.Bilinear, nn.RNNCellBase)
+_NO_LAYER = "it follows no layer that can be fused"
+_NO_ACTIVATION = "no activation that can be fused directly follows it"
 _NOT_YET = "ops.fuse has not been called on it"
 
 
 @dataclass(frozen=True)
 class FusionReport:
-    """By name, the activation of each layer that is fused, and the reason for each module that is not."""
+    """By name, the activation of each layer that is fused or "alone", and the reason for each module that is not."""
 
     fused: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        lines = [f"fused    {name or '(model)'} + {activation}" for name, activation in self.fused.items()]
+        partners = {name: text if text.startswith("alone") else f"+ {text}" for name, text in self.fused.items()}
+        lines = [f"fused    {name or '(model)'} {text}" for name, text in partners.items()]
         lines += [f"skipped  {name or '(model)'}: {reason}" for name, reason in self.skipped.items()]
         return "\n".join([*lines, *self.notes]) or "no matrix products and no PReLUs"
 
@@ -71,27 +74,19 @@ def _describe(module: Any, pair: Pair | None, survey: Survey) -> tuple[bool, str
     """Whether the layer or PReLU runs on our kernels, and with which activation, or why not."""
     if pair:
         return _describe_pair(module, pair)
-    is_prelu = isinstance(module, nn.PReLU)
-    if id(module) in survey.pairs:
-        reason = _NOT_YET
-    elif is_prelu:
-        reason = "it follows no layer that can be fused"
-    else:
-        default = "no activation that can be fused directly follows it"
-        reason = layer_obstacle(module) or survey.reasons.get(id(module), default)
-
-    if ALONE in survey.sites[id(module)] and ALONE not in sites_of(module):
+    may_run_alone = ALONE in survey.sites[id(module)]
+    if may_run_alone and ALONE not in sites_of(module):
         return False, _NOT_YET
-    if not (is_prelu or layers.rank_of(module) == 2) or not layers.has_kernel_weight(module):
-        return False, reason
-    weight = module.weight
-    if ALONE not in survey.sites[id(module)]:
-        is_half = not is_prelu and weight.dtype is not torch.float32
-        why = f"it gains nothing in {weight.dtype}" if is_half else survey.obstacle_to_subclassing(module)
-        return False, f"{reason}, and alone {why}" if is_half else why or reason
-    if not has_kernel(weight):
-        return False, f"{reason}, and alone it gains nothing on {weight.device.type}"
-    return True, f"nothing ({reason})"
+    obstacle = None if isinstance(module, nn.PReLU) else layer_obstacle(module) or survey.reasons.get(id(module))
+    obstacle = _NOT_YET if id(module) in survey.pairs else obstacle
+    if may_run_alone and has_kernel(module.weight):
+        return True, f"alone ({obstacle})" if obstacle else "alone"
+    reason = obstacle or (_NO_LAYER if isinstance(module, nn.PReLU) else _NO_ACTIVATION)
+    if may_run_alone:
+        return False, f"{reason}, and alone it gains nothing on {module.weight.device.type}"
+    if layers.rank_of(module) == 2 and layers.has_kernel_weight(module) and module.weight.dtype is not torch.float32:
+        return False, f"{reason}, and alone it gains nothing in {module.weight.dtype}"
+    return False, obstacle or survey.obstacle_to_subclassing(module) or reason
 
 
 def _describe_pair(layer: Any, pair: Pair) -> tuple[bool, str]:

@@ -95,6 +95,13 @@ def test_slopes_follow_the_outputs_with_or_without_hooks(module, shape, slopes):
     torch.testing.assert_close(seen, [z])
 
 
+def test_the_report_knows_our_modules():
+    model = nn.Sequential(ops.nn.LinearSigmoid(4, 8), ops.nn.Conv1dPReLU(8, 2))
+    for _ in range(2):
+        assert ops.fusion_report(model).fused == {"0.0": "Sigmoid", "1.0": "PReLU"}
+        assert type(ops.fuse(model)[0]) is ops.nn.LinearSigmoid
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match="num_parameters must be 1 or 8"):
         ops.nn.LinearPReLU(4, 8, num_parameters=4)
