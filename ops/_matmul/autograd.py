@@ -60,9 +60,10 @@ def save_call(ctx: Any, a: Any, b: Any, bias: Any, alpha: Any, c: Any, options: 
 
 def setup_context(ctx: Any, problem: Problem, result: Any) -> None:
     a, b, bias, alpha, c = problem[:5]
-    saved = [result[1] if type(result) is tuple else None if problem.activation == "none" else result]
+    results = result if type(result) is tuple else (result,)
+    saved = [results[1] if problem.needs_preactivation() else None if problem.activation == "none" else results[0]]
     if problem.b_up is not None or problem.offsets is not None:
-        saved += [None if problem.b_up is None else result[2], problem.b_up, problem.offsets, problem.row_index]
+        saved += [None if problem.b_up is None else results[2], problem.b_up, problem.offsets, problem.row_index]
     save_call(ctx, a, b, bias, alpha, c, problem[_OPTIONS], *saved)
     if compat.is_forward_ad_on():
         ctx.save_for_forward(a, b, alpha, *saved)
@@ -83,7 +84,7 @@ class Derivatives:
         if grad is None and grad_z is None and grad_up is None:
             return NO_GRADIENTS
         saved, wanted = ctx.saved_tensors, wanted_gradients(ctx, weight=1)
-        if grad_z is None and len(saved) == 4 and (found := _in_one_call(*ctx.call, wanted, grad, saved)):
+        if grad_z is None and len(saved) == 4 and (found := _in_one_call(ctx.call, wanted, grad, saved)):
             return found
         return self.gradients(Forward.of(ctx, saved), Problem(*wanted), grad, grad_z, grad_up)  # type: ignore[arg-type]
 
@@ -92,7 +93,7 @@ class Derivatives:
         is_grouped = problem.offsets is not None
         if grad_z is None and len(kept) < 2 and not is_grouped:
             saved = (problem.a, problem.b, problem.alpha, kept[0] if kept else None)
-            if in_one := _in_one_call(problem[_OPTIONS], forward[2:], wanted, grad, saved):
+            if in_one := _in_one_call((problem[_OPTIONS], forward[2:]), wanted, grad, saved):
                 return Problem._make(in_one)
         dup = dbias = dalpha = dc = None
         if len(kept) == 2:
@@ -209,9 +210,9 @@ class Derivatives:
             return self._product(problem)
 
 
-def _in_one_call(options: Any, description: Any, wanted: Any, grad: Tensor, saved: Any) -> Any:
+def _in_one_call(call: Any, wanted: Any, grad: Tensor, saved: Any) -> Any:
     """The usual layer's backward pass is one call of the binding, which spares the host most of its work."""
-    activation, slope, scale, _, _, transposed_out, tf32_switch, op = options
+    (activation, slope, scale, _, _, transposed_out, tf32_switch, op), description = call
     dtype, _, a_is_transposed, b_shape, b_is_transposed, bias_dtype, _ = description
     wants_a, wants_b, wants_bias, wants_alpha, wants_c = wanted[:5]
     is_usual = (wants_a or wants_b) and len(b_shape) == 2 and not wants_c and not transposed_out

@@ -36,7 +36,8 @@ class Problem(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Any]) -> "Problem":
         """With `function` applied to each tensor."""
-        return self._make([function(x) if isinstance(x, Tensor) else x for x in self])
+        values: list[Any] = [function(x) if isinstance(x, Tensor) else x for x in self]
+        return Problem(*values)
 
     def linear_part(self) -> "Problem":
         """The problem whose result is z, before any rounding."""

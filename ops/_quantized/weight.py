@@ -174,7 +174,14 @@ class QuantizedWeight(PackedWeight):
         return torch.tensor([*header, *self.shape], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        """The header was checked before anything was loaded."""
+        self._check_header(state)
+        if self.get_buffer(HEADER).is_meta:  # transformers loads it by this method alone
+            self.register_buffer(HEADER, state)
+
+    def _check_header(self, header: Tensor, prefix: str = "") -> None:
+        own, saved = (self.shape, self.kind, self.group_size), _read_header(header)[:3]
+        if saved != own:
+            raise ValueError(f"{prefix or 'QuantizedWeight'}: expected shape, kind and group size {own}, got {saved}")
 
     def _register_header(self) -> None:
         """It is a buffer too, for the loaders that know nothing but parameters and buffers."""
@@ -188,9 +195,8 @@ class QuantizedWeight(PackedWeight):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *arguments: Any) -> None:
         header, codes, scales = (state.get(prefix + name) for name in (HEADER, "codes", "scales"))
-        own = (self.shape, self.kind, self.group_size)
-        if header is not None and (saved := _read_header(header)[:3]) != own:
-            raise ValueError(f"{prefix or 'QuantizedWeight'}: expected shape, kind and group size {own}, got {saved}")
+        if header is not None:
+            self._check_header(header, prefix)
         fits = (
             codes is not None and scales is not None and (codes.shape, scales.shape) == packed_shapes(*self._layout())
         )

@@ -181,6 +181,8 @@ def test_autocast_follows_a_weight_that_changes_and_keeps_a_views_gradient(any_d
             weight.mul_(2)
         assert ops.matmul(a, weight.t()).tolist() == [[4, 4, 4]]
     weight.data.mul_(2)
+    with torch.autocast(any_device.type, torch.bfloat16), torch.inference_mode():
+        assert ops.matmul(a, nn.Parameter(weight.t().clone())).tolist() == [[8, 8, 8]]
     with torch.autocast(any_device.type, torch.bfloat16):
         assert ops.matmul(a, weight.t()).tolist() == [[8, 8, 8]]
 

@@ -5,6 +5,7 @@ import torch
 from accelerate import cpu_offload, init_empty_weights, load_checkpoint_and_dispatch
 from safetensors.torch import load_model, save_file
 from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 import ops
 
@@ -49,3 +50,25 @@ def test_safetensors_loads_and_accelerate_offloads(saved):
     original, path, make_blank = saved
     load_model(blank := make_blank(), path)
     assert_same(cpu_offload(blank, torch.device("cpu"), offload_buffers=True), original)
+
+
+class Pretrained(PreTrainedModel):
+    config_class = PretrainedConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layers = model(lambda: ops.QuantizedWeight((32, 32), "int8"))
+        self.post_init()
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@pytest.mark.parametrize("device_map", [None, {"layers.0": "cpu", "layers.1": "disk"}], ids=["whole", "disk"])
+def test_transformers_saves_and_loads(tmp_path, device_map):
+    original = Pretrained(PretrainedConfig())
+    original.layers = model(lambda: ops.quantize(torch.randn(32, 32) / 6, "int8"))
+    original.save_pretrained(tmp_path)
+    loaded = Pretrained.from_pretrained(tmp_path, device_map=device_map, offload_folder=tmp_path / "offload")
+    assert not any(buffer.is_meta for buffer in loaded.buffers())
+    assert_same(loaded, original)
