@@ -3,20 +3,26 @@
 #include "../../common/epilogue.cuh"
 #include "../scheduler.cuh"
 
-namespace fusedops::hopper {
+namespace fusedops::split {
 namespace {
 
-constexpr int kPerThread = 8;
-constexpr int kThreadsPerCol = kSplitBlockK / kPerThread;
-// A value this many binades under its column's largest still has a normal float16 as its high part.
-constexpr int kBSpread = kScaledTop + 14;
+constexpr int kPerThread = 8, kThreadsPerCol = kBlockK / kPerThread;
+
+// A column gives up at most this many binades of its range to have the same scale as the others.
+constexpr int kSharedSpread = 8;
+
+// The next of the tops ..., 2^-4, 2^4, 2^12, ...: normalised activations all get 2^4, and so do zeros.
+__device__ __forceinline__ Scale coarse(Scale scale, bool all_zero) {
+  constexpr uint32_t kStep = kSharedSpread * Scale::kBinade, kUsual = Scale::kOne + kStep / 2;
+  return {all_zero ? kUsual : min(scale.top + (kUsual - scale.top) % kStep, 0x7f800000u)};
+}
 
 struct Params {
   Operand source;
   int64_t k;
   Presplit target;
   Divisor blocks, col_tiles;
-  bool col_dense_a, follows_repack;
+  bool col_dense_a, follows_repack, cols_are_independent;
 };
 
 template <typename Body>
@@ -28,8 +34,8 @@ __device__ __forceinline__ void with_constant(bool flag, Body body) {
 template <int kCols>
 __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
     presplit_kernel(const __grid_constant__ Params params) {
-  __shared__ float values[kCols][kSplitBlockK + 1];
-  __shared__ int tops[kCols / 4];  // of each warp's columns
+  __shared__ float values[kCols][kBlockK + 1];
+  __shared__ uint32_t tops[kCols / 4];  // of each warp's columns
   const Operand& source = params.source;
   uint32_t block = blockIdx.x;
   uint32_t col_tile = params.blocks.take(block);
@@ -37,11 +43,11 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
 
   // Lanes run along the source's dense axis. A thread takes neighbours along the other.
   const bool col_dense = is_col_dense(source.layout);
-  int col = col_dense ? threadIdx.x % kCols : threadIdx.x / kSplitBlockK * kPerThread;
-  const int k = col_dense ? threadIdx.x / kCols * kPerThread : threadIdx.x % kSplitBlockK;
+  int col = col_dense ? threadIdx.x % kCols : threadIdx.x / kBlockK * kPerThread;
+  const int k = col_dense ? threadIdx.x / kCols * kPerThread : threadIdx.x % kBlockK;
   // A gated tile is half gate columns, then the same columns of the up matrix.
   const int own_cols = source.up ? kCols / 2 : kCols;
-  const int64_t first_col = int64_t{col_tile} * own_cols + (col & own_cols - 1), first_k = block * kSplitBlockK + k;
+  const int64_t first_col = int64_t{col_tile} * own_cols + (col & own_cols - 1), first_k = block * kBlockK + k;
   const float* first = static_cast<const float*>(col < own_cols ? source.data : source.up) +
                        offset_of(source, batch, first_col, first_k);
   const int64_t stride = col_dense ? source.col_stride : source.row_stride;
@@ -62,76 +68,63 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   with_constant(col_dense, [&](auto along_k) {
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i)
-      static_cast<volatile float*>(&values[col][k])[along_k ? i : i * (kSplitBlockK + 1)] = v[i];
+      static_cast<volatile float*>(&values[col][k])[along_k ? i : i * (kBlockK + 1)] = v[i];
   });
   __syncthreads();
 
   // Now neighbouring lanes share a column, eight slots each.
   col = threadIdx.x / kThreadsPerCol;
-  const int first_slot = threadIdx.x % kThreadsPerCol * kPerThread, lane = threadIdx.x % 32;
-  const auto any_in_col = [&](bool vote) { return __ballot_sync(kWholeWarp, vote) >> (lane & ~7) & 0xff; };
-  Magnitudes magnitudes;
+  const int first_slot = threadIdx.x % kThreadsPerCol * kPerThread;
   with_constant(params.col_dense_a, [&](auto col_dense_a) {
     const volatile float* own = values[col] + k_in_slot(first_slot, col_dense_a);
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) v[i] = own[k_in_slot(i, col_dense_a)];
   });
+  float largest = 0.0f, norm = 0.0f;
+  Smallest<kThreadsPerCol> smallest;
 #pragma unroll
-  for (const float value : v) magnitudes.include(value);
-  magnitudes.share_largest<kThreadsPerCol>();
-  int top = magnitudes.top_exponent();
-  const bool raw = any_in_col(magnitudes.any_extreme() || magnitudes.any_below(top - kBSpread));
-  const int warp_top = __reduce_max_sync(kWholeWarp, raw ? kLeastSplitExponent : top);
-  if (lane == 0) tops[threadIdx.x / 32] = warp_top;
-  float small = 0.0f;
+  for (const float value : v) largest = fmaxf(largest, fabsf(value)), norm += fabsf(value), smallest.include(value);
 #pragma unroll
-  for (const float value : v) small += fabsf(value) < power_of_two(top - kEvenSpread);
-#pragma unroll
-  for (int step = 1; step < kThreadsPerCol; step *= 2) small += __shfl_xor_sync(kWholeWarp, small, step);
-  const int padding = block + 1 == params.blocks.value ? -params.k & kSplitBlockK - 1 : 0;
-  const float sign = __syncthreads_and(small <= kEvenExceptions + padding || magnitudes.all_zero()) ? -1.0f : 1.0f;
-  const int common_top = __reduce_max_sync(kWholeWarp, tops[lane % (kCols / 4)]);
-  if (!any_in_col(magnitudes.any_below(common_top - kBSpread))) top = common_top;
-  const float gain = sign * power_of_two(kScaledTop - top);
+  for (int step = 1; step < kThreadsPerCol; step *= 2) {
+    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, step));
+    norm += __shfl_xor_sync(kWholeWarp, norm, step);
+  }
+  Scale scale = Scale::of(__float_as_uint(largest));
+  if (params.cols_are_independent) scale = coarse(scale, norm == 0.0f);
+  const uint32_t warp_top = __reduce_max_sync(kWholeWarp, scale.top);
+  if (threadIdx.x % 32 == 0) tops[threadIdx.x / 32] = warp_top;
+  __syncthreads();
+  const Scale common{__reduce_max_sync(kWholeWarp, tops[threadIdx.x % (kCols / 4)])};
+  if (!params.cols_are_independent && (scale.top >= common.binades_down(kSharedSpread) || norm == 0.0f)) scale = common;
+  const ColumnNote note(scale, norm, smallest.is_below(scale.binades_down(kCol.spread)),
+                        __syncthreads_and(scale.top == common.top));
+
   alignas(16) uint32_t high[4], low[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float x = v[2 * i], y = v[2 * i + 1];
-    high[i] = pack<__half>(x * gain, y * gain);
-    const float2 kept = unpack_float16(high[i]);
-    low[i] = pack<__half>((x * gain - kept.x) * kLowGain, (y * gain - kept.y) * kLowGain);
-    if (raw) {
-      high[i] = __byte_perm(__float_as_uint(x), __float_as_uint(y), 0x7632);
-      low[i] = __byte_perm(__float_as_uint(x), __float_as_uint(y), 0x5410);
-    }
-  }
+  for (int i = 0; i < 4; ++i) split_pair(v[2 * i], v[2 * i + 1], scale.gain(), high[i], low[i], kLowGain);
   uint8_t* record = params.target.record(batch, col_tile, block);
-  const int plane_bytes = kCols * 128, offset = swizzled(col, first_slot * 2);
+  const int plane_bytes = kCols * 128, offset = in_slab(col, first_slot * 2);
   *reinterpret_cast<uint4*>(record + offset) = reinterpret_cast<const uint4&>(high);
   *reinterpret_cast<uint4*>(record + plane_bytes + offset) = reinterpret_cast<const uint4&>(low);
-  if (first_slot == 0) {
-    reinterpret_cast<float*>(record + 2 * plane_bytes)[col] = raw ? 0.0f : sign * power_of_two(top - kScaledTop);
-  }
+  if (first_slot == 0) reinterpret_cast<ColumnNote*>(record + 2 * plane_bytes)[col] = note;
   griddepcontrol_wait();  // the product waits for this kernel alone
 }
 
 }  // namespace
 
-Status presplit(const Launch& launch, const Job& job, int tile_cols, Presplit& result) {
+Status presplit(const Launch& launch, const Job& job, const Plan& plan, Presplit& result) {
+  const int tile_cols = kKernels[plan.kernel].cols;
   const Operand& source = job.b;
   result = {nullptr, tile_cols, static_cast<int>(ceil_div(source.extent, source.up ? tile_cols / 2 : tile_cols)),
-            static_cast<int>(ceil_div(job.k, kSplitBlockK)), source.count > 1};
+            static_cast<int>(ceil_div(job.k, kBlockK)), source.count > 1};
   const int64_t records = source.count * result.col_tiles * result.blocks;
   void* memory;
   FUSEDOPS_TRY(launch.scratch(records * result.record_bytes(), memory));
   result.records = static_cast<uint8_t*>(memory);
-  const Params params{source,
-                      job.k,
-                      result,
-                      Divisor::of(result.blocks),
-                      Divisor::of(result.col_tiles),
-                      is_col_dense(job.a.layout),
-                      job.follows_repack};
+  const Params params{source, job.k, result, Divisor::of(result.blocks), Divisor::of(result.col_tiles),
+                      is_col_dense(job.a.layout), job.follows_repack,
+                      // Swapped, B's columns are the caller's rows, which must not affect each other.
+                      /*cols_are_independent=*/plan.swap != 0};
   // Unused shared memory keeps a few large blocks from crowding on to the first multiprocessor that comes free.
   const int spacer = tile_cols == 128 && records <= launch.card.multiprocessors ? 96 << 10 : 0;
   Geometry geometry{static_cast<unsigned>(records), tile_cols * kThreadsPerCol, spacer};
@@ -141,4 +134,4 @@ Status presplit(const Launch& launch, const Job& job, int tile_cols, Presplit& r
   return launch_kernel<presplit_kernel<128>>(launch, geometry, params);
 }
 
-}  // namespace fusedops::hopper
+}  // namespace fusedops::split
