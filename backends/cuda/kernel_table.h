@@ -14,7 +14,9 @@ enum class Family : int32_t {
   kPortableTf32,   // mma.sync on TF32
   kPortableSplit,  // mma.sync on float32 operands split into pairs of float16
   kPortableFloat,  // float32 multiply-adds
-  kPortableThin,   // the same for any dtype, with a few threads for each output element and no tiles
+  kSmallHalf,      // mma.sync, in a kernel that is as short as can be
+  kSmallFloat,     // float32 multiply-adds, likewise
+  kPortableThin,   // multiply-adds on any dtype, by a few threads for each output element
   kHopperInteger,  // wgmma on int4 or int8 weights, decoded in registers
   kHopperFp8,      // wgmma on e4m3 operands with group scales
 };
@@ -68,8 +70,16 @@ constexpr bool is_split(const KernelSpec& spec) {
   return spec.family == Family::kHopperSplit || spec.family == Family::kPortableSplit;
 }
 
+// Such a kernel takes only plain products, and its grid is the tiles.
+constexpr bool is_small(const KernelSpec& spec) {
+  return spec.family == Family::kSmallHalf || spec.family == Family::kSmallFloat;
+}
+
 // Such a kernel is persistent, needs aligned operands and may run in clusters.
 constexpr bool uses_tma(const KernelSpec& spec) { return architecture_of(spec.family) >= Architecture::kSm90a; }
+
+// Of a grid's second and third axes.
+constexpr int64_t kMaxGridSide = 65535;
 
 // Stream-K joins a tile's parts one after another, so more than this many gain nothing.
 constexpr int kMaxStreamParts = 4;
@@ -83,7 +93,8 @@ constexpr int blocks_per_sm(const KernelSpec& spec) {
   if (spec.family == Family::kPortableThin) return 4;
   // As many as an H100's registers and shared memory allow.
   const int sums_per_thread = spec.rows * spec.cols * spec.consumers / (32 * spec.buffers);
-  const bool sums_twice = spec.family == Family::kPortableFloat || is_split(spec);  // each block of K by itself
+  const bool sums_twice = spec.family == Family::kPortableFloat || spec.family == Family::kSmallFloat ||
+                          is_split(spec);  // each block of K by itself
   const int registers = sums_per_thread > 64 ? 255 : sums_twice && sums_per_thread > 16 ? 168 : 128;
   const int kilobytes = spec.stages * (spec.rows + spec.cols) * spec.k_bytes / 1024 + 1;
   return std::min(65536 / (32 * spec.buffers * registers), 228 / kilobytes);

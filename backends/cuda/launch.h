@@ -70,6 +70,8 @@ Status launch_hopper_split(const Launch& launch, const Job& job, const Plan& pla
 Status launch_portable_half(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_tf32(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_split(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_small_half(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_small_float(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_thin(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_float(const Launch& launch, const Job& job, const Plan& plan);
 

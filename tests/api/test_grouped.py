@@ -276,8 +276,8 @@ def test_rows_after_the_last_group_are_zero_when_earlier_tiles_have_used_the_buf
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("rows", [1, ROWS])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, ROWS, 4000])  # enough for slices of K
 def test_weight_gradient_on_every_plan_keeps_to_its_group(rows, dtype):
     left, right = (torch.randn(rows, width, device="cuda").to(dtype) for width in (264, 136))
     left[130:137] = right[130:137] = torch.nan

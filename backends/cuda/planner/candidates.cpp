@@ -21,6 +21,11 @@ bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   if (spec.family == Family::kPortableFloat) return is_float;
   if (spec.family == Family::kPortableThin) return s.kind == Kind::kPlain && std::min(s.m, s.n) <= kMaxThinSide;
   if (std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
+  if (is_small(spec)) {
+    const bool fits_grid = s.m <= kMaxGridSide * spec.rows && s.n <= kMaxGridSide * spec.cols;
+    const bool dense = s.a != Layout::kStrided && s.b != Layout::kStrided;
+    return s.kind == Kind::kPlain && is_float == (spec.family == Family::kSmallFloat) && dense && fits_grid;
+  }
   if (s.kind == Kind::kGroupedOuter && (is_float || spec.cols < 64)) return false;
   if (s.quantized()) return !is_float && (s.kind == Kind::kFp8) == (spec.family == Family::kHopperFp8);
   return (is_float && !s.tf32) == (spec.family == Family::kHopperSplit) && (!s.gated() || can_gate(spec.cols));
@@ -45,14 +50,14 @@ int clusters_at_once(int size, const Card& card) {
 // Ways to share out K, as (split, slices), when the tiles alone leave multiprocessors idle.
 std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& card) {
   std::vector<std::pair<int, int>> cuts = {{1, 1}};
-  if (whole.signature.has_offsets() || whole.spec.pingpong) return cuts;
+  if (whole.signature.grouped() || whole.spec.pingpong) return cuts;
   const double room = card.multiprocessors * blocks_per_sm(whole.spec) / whole.tiles;
   const int most = std::min(room, whole.blocks / (uses_tma(whole.spec) ? 1 : 2));
-  const bool clusters = uses_tma(whole.spec) && whole.plan.multicast == 1;
+  const bool clusters = uses_tma(whole.spec) && whole.plan.multicast == 1 && !whole.signature.has_offsets();
   for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) {
     if (whole.tiles <= clusters_at_once(split, card) * blocks_per_sm(whole.spec)) cuts.emplace_back(split, 1);
   }
-  if (whole.signature.quantized()) return cuts;
+  if (whole.signature.quantized() || (is_small(whole.spec) && whole.batch > 1)) return cuts;
   for (int slices = most; !whole.signature.gated() && slices >= 2 && slices > most / 8; slices /= 2) {
     cuts.emplace_back(1, slices);
   }
@@ -71,10 +76,14 @@ bool may_stream(const Mapping& whole, const Card& card) {
          whole.blocks >= kMaxStreamParts && last_wave > 0 && last_wave < 0.95 * wave && whole.blocks * wave < kMaxUnits;
 }
 
+bool walks_in_bands(const Mapping& m, const Card& card) {
+  return m.tiles > card.multiprocessors && !is_small(m.spec) && m.spec.family != Family::kPortableThin;
+}
+
 // Tiles that run together should form a square, so that they share as much as they can in L2.
 int default_swizzle(const Mapping& m, const Card& card) {
   const double width = std::sqrt(double(card.multiprocessors) * m.spec.rows / m.spec.cols);
-  if (m.col_tiles <= width || m.b_stays() || m.tiles <= card.multiprocessors) return 1;
+  if (m.col_tiles <= width || m.b_stays() || !walks_in_bands(m, card)) return 1;
   return 2048 / (m.spec.rows * m.plan.multicast);
 }
 
@@ -95,7 +104,7 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
     const double time = modelled_time(mapping, rates, fitted_costs());
     const int usual = plan.swizzle = default_swizzle(mapping, card);
     result.push_back({plan, time, mapping.scratch_bytes(card)});
-    if (!every_swizzle || signature.grouped() || mapping.tiles <= card.multiprocessors || mapping.col_tiles < 2) return;
+    if (!every_swizzle || signature.grouped() || !walks_in_bands(mapping, card) || mapping.col_tiles < 2) return;
     for (const int swizzle : {1, 4, 16}) {
       plan.swizzle = swizzle;
       if (swizzle != usual) result.push_back({plan, time * 1.02, mapping.scratch_bytes(card)});
@@ -107,7 +116,7 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
     // A kernel for packed weights has them on one side only.
     const int first_swap =
         spec.family == Family::kHopperInteger || (spec.family == Family::kHopperFp8 && is_swapped_fp8(spec.cols));
-    for (int swap = first_swap; swap <= first_swap + (signature.kind == Kind::kPlain); ++swap) {
+    for (int swap = first_swap; swap <= first_swap + (signature.kind == Kind::kPlain && !is_small(spec)); ++swap) {
       for (int multicast = 1; multicast <= 2; ++multicast) {
         const Plan whole{kernel, swap, multicast, 1, 1, 1, 0};
         const Mapping mapping{signature, whole};

@@ -9,6 +9,8 @@
 {.prefix = "portable_tf32", .unit = &CardRates::mma_sync, .share = 0.35, .operand_gb_s = 100.0, .start = 1.3, .stage = 0.236, .epilogue_ns = 0.11},
 {.prefix = "portable_split", .unit = &CardRates::mma_sync, .share = 0.2, .operand_gb_s = 250.0, .start = 1.3, .stage = 0.1, .epilogue_ns = 0.11},
 {.prefix = "portable_thin", .unit = &CardRates::float32, .share = 0.1, .operand_gb_s = 200.0, .start = 1.5, .stage = 0.7, .epilogue_ns = 1.0},
+{.prefix = "portable_small_half", .unit = &CardRates::mma_sync, .share = 0.6, .operand_gb_s = 300.0, .start = 0.4, .stage = 0.236, .epilogue_ns = 0.103},
+{.prefix = "portable_small_float", .unit = &CardRates::float32, .share = 0.8, .operand_gb_s = 120.0, .start = 0.3, .stage = 0.15, .epilogue_ns = 0.08},
 {.prefix = "portable_float", .unit = &CardRates::float32, .share = 0.85, .operand_gb_s = 100.0, .start = 1.0, .stage = 0.25, .epilogue_ns = 0.08},
 },
 .sm80 = {.read_share = 1.23, .write_share = 0.79, .unaligned_write = 2.45, .sm_gb_s = 582.0, .l2_gb_s = 8670.0, .latency = 0.0822, .off_lines = 0.383, .short_rows = 0.586, .unaligned_ns = 0.00421, .clock_loss = 0.0958, .empty_k = 0.721, .tile = 1.42, .ramp = 0.104, .last_wave = 0.567, .group = 0.122, .last_tile = 2.44, .beside_another = 0.453, .empty_columns = 0.711, .float32_out = 1.05, .nonlinear = 0.869, .unaligned_store = 1.42, .pass_start = 1.61, .slice = 0.0398, .slice_gb_s = 2020.0, .repack_gb_s = 2000.0, .transpose_gb_s = 1200.0, .presplit_gb_s = 1300.0, .math_with_feed = 1.15, .work_with_waiting = 0.829, .cores_with_memory = 1.29},

@@ -1,4 +1,4 @@
-// The mainloop for float32 products that are too small to repay splitting: plain multiply-adds. They need no look at
+// float32 products that are too small to repay splitting: plain multiply-adds. They need no look at
 // the values, and selections come out exact.
 #pragma once
 
@@ -6,39 +6,41 @@
 
 namespace fusedops::portable {
 
+// A thread's part of a tile.
 template <typename S>
-class FfmaMainloop {
+class FfmaTile {
   static constexpr int kThreadCols = 4, kThreadRows = S::kRows * S::kCols / S::kSliceThreads / kThreadCols;
   static constexpr int kDown = S::kRows / kThreadRows, kAcross = S::kCols / kThreadCols;  // threads of a slice
   static constexpr int kStepK = 8;
   using Accumulators = float[kThreadRows][kThreadCols];
 
  public:
-  using Shape = S;
-  using Prepared = Nothing;
-  static constexpr int kSharedBytes = Pipeline<S>::kBytes;
-
-  __device__ __forceinline__ FfmaMainloop(const Job& job, const Tile& tile, KRange k, uint8_t* shared, Nothing)
-      : job_(job), blocks_(tile.blocks), last_valid_k_(k.in_last_block), stages_(job, tile, k, shared) {}
-
-  __device__ __forceinline__ void start() { stages_.template start<S::kStages - 1>(); }
-
-  __device__ __forceinline__ void multiply() {
+  // Each block is summed by itself, so that the error grows with the number of blocks and not with K.
+  template <bool kAColDense, bool kBColDense>
+  __device__ __forceinline__ void multiply_block(const uint8_t* stage, int valid_k) {
+    Accumulators block = {};
 #pragma unroll 1
-    for (int blocks = blocks_; blocks > 0; --blocks) {
-      stages_.template advance<S::kStages - 2>();
-      stages_.fill();
-      with_orientations(job_, [&](auto a, auto b) { multiply_block<a, b>(blocks > 1 ? S::kBlockK : last_valid_k_); });
+    for (int k = S::k_slice() * kStepK; k < valid_k; k += S::kKSlices * kStepK) {
+#pragma unroll
+      for (int quad = 0; quad < kStepK; quad += 4) {
+        float a[kThreadRows][4], b[kThreadCols][4];
+        load<S::kRows, kAColDense>(a, stage, thread_row(), k, quad);
+        load<S::kCols, kBColDense>(b, stage + S::kABytes, thread_col(), k, quad);
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          for_each_sum([&](int i, int j) { block[i][j] = fmaf(a[i][n], b[j][n], block[i][j]); });
+        }
+      }
     }
-    stages_.drain();
+    for_each_sum([&](int i, int j) { acc_[i][j] += block[i][j]; });
   }
 
-  __device__ __forceinline__ void share(typename S::Sums& sums, int) const {
+  __device__ __forceinline__ void share(typename S::Sums& sums, const Operand& a, const Operand& b) const {
     static_assert(S::kPassRows == S::kRows);
-    with_orientation(job_.b, [&](auto b_col_dense) {
+    with_orientation(b, [&](auto b_col_dense) {
 #pragma unroll
       for (int i = 0; i < kThreadRows; ++i) {
-        float* row = sums[S::k_slice()][place<kDown>(is_col_dense(job_.a.layout), thread_row(), i)];
+        float* row = sums[S::k_slice()][place<kDown>(is_col_dense(a.layout), thread_row(), i)];
         if constexpr (b_col_dense) {
           reinterpret_cast<float4*>(row)[thread_col()] = {acc_[i][0], acc_[i][1], acc_[i][2], acc_[i][3]};
         } else {
@@ -59,26 +61,6 @@ class FfmaMainloop {
   template <int kThreads>
   static __device__ constexpr int place(bool col_dense, int thread, int i) {
     return col_dense ? 4 * (thread + i / 4 * kThreads) + i % 4 : thread + i * kThreads;
-  }
-
-  // Each block is summed by itself, so that the error grows with the number of blocks and not with K.
-  template <bool kAColDense, bool kBColDense>
-  __device__ __forceinline__ void multiply_block(int valid_k) {
-    Accumulators block = {};
-#pragma unroll 1
-    for (int k = S::k_slice() * kStepK; k < valid_k; k += S::kKSlices * kStepK) {
-#pragma unroll
-      for (int quad = 0; quad < kStepK; quad += 4) {
-        float a[kThreadRows][4], b[kThreadCols][4];
-        load<S::kRows, kAColDense>(a, stages_.a(), thread_row(), k, quad);
-        load<S::kCols, kBColDense>(b, stages_.b(), thread_col(), k, quad);
-#pragma unroll
-        for (int n = 0; n < 4; ++n) {
-          for_each_sum([&](int i, int j) { block[i][j] = fmaf(a[i][n], b[j][n], block[i][j]); });
-        }
-      }
-    }
-    for_each_sum([&](int i, int j) { acc_[i][j] += block[i][j]; });
   }
 
   // Four values of K, from k + quad on, of each of the thread's rows or columns.
@@ -103,10 +85,40 @@ class FfmaMainloop {
     for (int i = 0; i < kThreadRows * kThreadCols; ++i) body(i / kThreadCols, i % kThreadCols);
   }
 
+  Accumulators acc_ = {};
+};
+
+template <typename S>
+class FfmaMainloop {
+ public:
+  using Shape = S;
+  using Prepared = Nothing;
+  static constexpr int kSharedBytes = Pipeline<S>::kBytes;
+
+  __device__ __forceinline__ FfmaMainloop(const Job& job, const Tile& tile, KRange k, uint8_t* shared, Nothing)
+      : job_(job), blocks_(tile.blocks), last_valid_k_(k.in_last_block), stages_(job, tile, k, shared) {}
+
+  __device__ __forceinline__ void start() { stages_.template start<S::kStages - 1>(); }
+
+  __device__ __forceinline__ void multiply() {
+#pragma unroll 1
+    for (int blocks = blocks_; blocks > 0; --blocks) {
+      stages_.template advance<S::kStages - 2>();
+      stages_.fill();
+      with_orientations(job_, [&](auto a, auto b) {
+        math_.template multiply_block<a, b>(stages_.stage(), blocks > 1 ? S::kBlockK : last_valid_k_);
+      });
+    }
+    stages_.drain();
+  }
+
+  __device__ __forceinline__ void share(typename S::Sums& sums, int) const { math_.share(sums, job_.a, job_.b); }
+
+ private:
   const Job& job_;
   const int blocks_, last_valid_k_;
   Pipeline<S> stages_;
-  Accumulators acc_ = {};
+  FfmaTile<S> math_;
 };
 
 }  // namespace fusedops::portable

@@ -62,7 +62,6 @@ Status launch_gemm(const Launch& launch, const Job& job, const Plan& plan, const
     using Mainloop = MainloopOf<S>;
     constexpr int kSharedBytes = std::max<int>(Mainloop::kSharedBytes, sizeof(typename TileEpilogue<S>::Shared));
     static_assert(kSharedBytes <= 99 * 1024, "the most that every card from sm_80 on allows");
-    constexpr int64_t kMaxGridSide = 65535;
     const int64_t row_tiles = ceil_div(job.a.extent, S::kRows);
     Params<Prepared> params{
         !job.offsets && !job.b.up && plan.slices * plan.swizzle == 1 && std::max(row_tiles, job.batch) <= kMaxGridSide,

@@ -44,8 +44,7 @@ class Pipeline {
     read_ = after(read_);
   }
 
-  __device__ const uint8_t* a() const { return shared_ + read_; }
-  __device__ const uint8_t* b() const { return a() + S::kABytes; }
+  __device__ const uint8_t* stage() const { return shared_ + read_; }
 
   // Frees the shared memory for other uses.
   __device__ __forceinline__ void drain() { advance<0>(); }

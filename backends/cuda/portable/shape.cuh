@@ -9,15 +9,18 @@
 
 namespace fusedops::portable {
 
-// A block's threads form slices. Each slice covers the whole tile with its share of K, which keeps small tiles busy.
+// The threads that share stages are a block, or in a small kernel each of its warps. They form slices, and each slice
+// covers the whole tile with its share of K, which keeps small tiles busy.
 template <typename Element, int kIndex>
 struct Shape {
   using T = Element;
   static constexpr KernelSpec kSpec = kKernels[kIndex];
-  static constexpr int kRows = kSpec.rows, kCols = kSpec.cols, kBlockK = kSpec.k_bytes / sizeof(T);
-  static constexpr int kStages = kSpec.stages, kThreads = 32 * kSpec.buffers, kKSlices = kSpec.consumers;
+  static constexpr int kPipelines = is_small(kSpec) ? kSpec.buffers : 1;  // of a block
+  static constexpr int kRows = kSpec.rows, kCols = kSpec.cols, kBlockK = kSpec.k_bytes / kPipelines / sizeof(T);
+  static constexpr int kStages = kSpec.stages, kThreads = 32 * kSpec.buffers / kPipelines,
+                       kKSlices = kSpec.consumers / kPipelines;
   static constexpr int kSliceThreads = kThreads / kKSlices, kBlocksPerSm = blocks_per_sm(kSpec);
-  static constexpr int kABytes = kRows * kSpec.k_bytes, kBBytes = kCols * kSpec.k_bytes;
+  static constexpr int kABytes = kRows * kBlockK * sizeof(T), kBBytes = kCols * kBlockK * sizeof(T);
   static constexpr bool kReadsUnaligned = reads_unaligned(kSpec);
   static constexpr bool kTf32 = kSpec.family == Family::kPortableTf32;
 
@@ -26,7 +29,8 @@ struct Shape {
       kRows * kCols * sizeof(float) < kStages * (kABytes + kBBytes) ? kRows : std::min(kRows, 64);
   using Sums = float[kKSlices][kPassRows][kCols + 8];
 
-  static __device__ int k_slice() { return kKSlices > 1 ? threadIdx.x / kSliceThreads : 0; }
+  static __device__ uint32_t thread() { return kPipelines > 1 ? threadIdx.x % kThreads : threadIdx.x; }
+  static __device__ int k_slice() { return kKSlices > 1 ? thread() / kSliceThreads : 0; }
 };
 
 struct Nothing {};

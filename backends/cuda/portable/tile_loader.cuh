@@ -33,10 +33,7 @@ class TileLoader {
     with_orientation(operand, [&](auto col_dense) {
       using Layout = StageLayout<S, kExtent, col_dense>;
       constexpr uint32_t kLineVectors = Layout::kLineBytes / 16, kLineStep = S::kThreads / kLineVectors;
-      static_assert(
-          Layout::moved(0, col_dense ? 0 : kLineStep, col_dense ? kLineStep : 0) == kLineStep * Layout::kPitch,
-          "a thread's copies must be swizzled alike");
-      const uint32_t line = threadIdx.x / kLineVectors, inner = threadIdx.x % kLineVectors * kVector;
+      const uint32_t line = S::thread() / kLineVectors, inner = S::thread() % kLineVectors * kVector;
       const uint32_t row = col_dense ? inner : line, k = col_dense ? line : inner;
       target_ = Layout::offset(row, k), k_ = k, rows_left_ = rows - row;
       source_ = static_cast<const T*>(operand.data) + offset_of(operand, uint32_t(batch), start + row, first_k + k);
@@ -52,6 +49,8 @@ class TileLoader {
       }
     });
   }
+
+  __device__ const T* source() const { return source_; }
 
   // Starts on the next block, of which `valid_k` values exist. Zeros take the place of all that does not.
   __device__ __forceinline__ void load(uint8_t* stage, int valid_k) {
@@ -111,7 +110,9 @@ class TileLoader {
       }
       // Else the compiler keeps every copy's offset in a register, and CUDA 13.0 then leaves some addresses undefined.
       asm volatile("" : "+l"(source));
-      body(i, target_ + i * target_step, source, lines_left > 0 ? valid : 0);
+      const uint32_t swizzle =
+          (col_dense() ? ColDense::offset(0, i * kColLineStep) : RowDense::offset(i * kRowLineStep, 0)) % 128;
+      body(i, (target_ ^ swizzle) + i * target_step, source, lines_left > 0 ? valid : 0);
     }
   }
 
