@@ -25,7 +25,7 @@ def cast_operand(x: Any) -> Any:
         return x
     is_weight = x.requires_grad and x.dtype == torch.float32 and compat.is_plain_eager(x)
     if not is_weight or not _has_cache() or compat.is_forward_ad_on():
-        return x.to(dtype)
+        return x.to(dtype=dtype)
     base = compat.view_base(x)
     if base is None:
         return compat.autocast_cached(x, dtype) if x.is_leaf else x.to(dtype)

@@ -140,14 +140,15 @@ def define(
                 return eager(arguments, is_cast=True)
         if not setup_context or not needs_autograd(*arguments):
             return run(arguments)
+        if compat.is_in_backward():  # only there are tensors met that have outlived their transform
+            arguments = named(compat.without_dead_wrappers(arguments))
         if redirect and (keeping := find_keeping(arguments)):
             return keeping.record(*arguments)[0]
         return record_eager(*arguments)
 
     def call(*values: Any) -> Any:
         if is_plain_eager(*values):
-            # Only a backward pass meets tensors that have outlived their transform.
-            return eager(named(compat.without_dead_wrappers(values) if compat.is_in_backward() else values))
+            return eager(named(values))
         return run_sharded(name, call, by_position(sharding), values) if has_dtensor(values) else overload(*values)
 
     LIBRARY.impl(name, by_position(compute), "CompositeExplicitAutograd")

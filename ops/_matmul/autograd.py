@@ -97,7 +97,8 @@ class Derivatives:
                 return Problem._make(in_one)
         dup = dbias = dalpha = dc = None
         if len(kept) == 2:
-            dz, dup = (x.to(dtype) for x in gate_gradients(grad, grad_z, grad_up, kept[0], kept[1], problem.activation))
+            dz, dup = gate_gradients(grad, grad_z, grad_up, kept[0], kept[1], problem.activation)
+            dz, dup = (dz, dup) if dz.dtype == dtype else (dz.to(dtype), dup.to(dtype))
         else:
             needs_dz = wanted.a or wanted.b or is_grouped
             dz_dtype = (problem.out_dtype or dtype) if wanted.c else dtype if needs_dz else None
@@ -116,9 +117,9 @@ class Derivatives:
         problem, a, found = forward.problem, forward.problem.a, {}
         if len(forward.a_shape) == 1:  # a vector is one row
             a, dz, dup = (None if x is None else x.unsqueeze(-2) for x in (a, dz, dup))
+        options = {"scale": problem.scale, "tf32_switch": problem.tf32_switch, "caller": problem.caller}
 
         def summed(left: Tensor, right: Tensor, shape: torch.Size, transposed: bool, c: Any = None) -> Tensor:
-            options = {"scale": problem.scale, "tf32_switch": problem.tf32_switch, "caller": problem.caller}
             return self._sum_to_shape(Problem(left, right, c=c, transposed_out=transposed, **options), shape)
 
         if wanted.a:
@@ -134,7 +135,9 @@ class Derivatives:
     def _sum_to_shape(self, problem: Problem, shape: torch.Size) -> Tensor:
         """a @ b + c, summed over the batch axes that `shape` lacks, in no more memory than the operands take."""
         a, b, rank = problem.a, problem.b, max(problem.a.dim(), problem.b.dim())
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if rank > 2 else ()
+        if rank == len(shape) == 2:
+            return self._multiply(problem)
+        batch = a.shape[:-2] if b.dim() == 2 else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         lacking = [axis for axis in range(-rank, -2) if -axis > len(shape) or shape[axis] == 1]
         summed = [axis for axis in lacking if batch[axis + 2] != 1]
         if summed and not _joins_cheaply(a.mT, b):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._core.autocast import cast_operand, cast_term
+from .._core.compat import is_plain_eager
 from .._core.registration import define
 from .._core.tensors import empty_result
 from . import native, transforms
@@ -14,7 +15,7 @@ from .spec import SCHEMA, Problem, check
 
 
 def product(problem: Problem) -> Tensor:
-    return fused_matmul(*problem)
+    return fused_matmul.eager(problem) if is_plain_eager(*problem) else fused_matmul(*problem)
 
 
 def cast_for_autocast(problem: Problem) -> Problem:
