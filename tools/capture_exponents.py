@@ -4,6 +4,7 @@ It downloads GPT-2 and BERT with `transformers`, and runs on the CPU.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ TEXT = (
 )
 
 
-def step(name: str, kind: type, layer: str, masks: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def step(name: str, kind: Any, layer: str, masks: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A layer's input, weight and upstream gradient, and the tokens."""
     tokenizer, model = AutoTokenizer.from_pretrained(name), kind.from_pretrained(name).requires_grad_(False)
     tokens = tokenizer(TEXT, return_tensors="pt", truncation=True, max_length=TOKENS).input_ids
@@ -43,7 +44,9 @@ def main() -> None:
     layer = "bert.encoder.layer.6.output.dense"
     x, _, gradient, _ = step("google-bert/bert-base-uncased", AutoModelForMaskedLM, layer, masks=True)
     operands |= {"bert_input": x, "bert_gradient": gradient}
-    fields = {name: (values.detach().abs().view(torch.int32) >> 23).byte().numpy() for name, values in operands.items()}
+    fields: dict[str, Any] = {
+        name: (values.detach().abs().view(torch.int32) >> 23).byte().numpy() for name, values in operands.items()
+    }
     np.savez_compressed(SAMPLE, **fields)
 
 

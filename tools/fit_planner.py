@@ -30,6 +30,7 @@ CONSTANT = re.compile(r"(?<== )\d+(?:\.\d+(?:e-\d+)?|e-\d+)")
 CHOICE_WIDTH = 0.02  # plans modelled this close are about equally likely to be chosen
 TIME_WEIGHT = 0.5  # of errors in the times, beside the loss from wrong choices
 LEVEL_WEIGHT = 0.25  # of an error that all of a problem's plans share, which changes no choice
+USUAL_ERROR = 0.3  # larger ones count for less than their square
 ANCHOR_WEIGHT = 0.15  # holds a constant that the timings say little about where it was
 
 Array = NDArray[Any]
@@ -60,6 +61,12 @@ def is_held_out(result: Result) -> bool:
     return zlib.crc32(result["signature"].encode()) % 4 == 0
 
 
+def without_hopper(results: list[Result]) -> list[Result]:
+    """The choices of a build for other cards, in which the portable kernels meet only the library."""
+    fewer = [{**x, "plans": {k: v for k, v in x["plans"].items() if not k.startswith("hopper")}} for x in results]
+    return [result for result in fewer if len(result["plans"]) > 3]
+
+
 def build_probe(folder: Path) -> ctypes.CDLL:
     index = itertools.count()
     (folder / "variable_costs.inc").write_text(CONSTANT.sub(lambda _: f"values[{next(index)}]", COSTS.read_text()))
@@ -80,7 +87,7 @@ def build_probe(folder: Path) -> ctypes.CDLL:
     subprocess.run([*shlex.split(os.environ.get("CXX", "c++")), *flags, *sources], check=True)
     probe = ctypes.CDLL(str(folder / "probe.so"))
     probe.start_problem.restype = probe.add_plan.restype = ctypes.c_bool
-    probe.library_handicap.restype = ctypes.c_double
+    probe.library_as_ranked.restype, probe.library_as_ranked.argtypes = ctypes.c_double, [ctypes.c_double]
     probe.add_plan.count = 0  # type: ignore[attr-defined]
     return probe
 
@@ -93,7 +100,9 @@ class Timings:
     """The timed plans that the planner still offers, problem after problem."""
 
     def __init__(self, probe: Any, results: list[Result]) -> None:
-        self._probe, self.plans, self.signatures = probe, [], []
+        self._probe = probe
+        self.plans: list[str] = []
+        self.signatures: list[str] = []
         times, problems = [], []
         for result in results:
             op, shared = result["op"], result.get("shared")
@@ -107,10 +116,13 @@ class Timings:
                 self.signatures.append(result["signature"])
         self._indices = probe.add_plan.count + np.arange(len(times))
         probe.add_plan.count += len(times)
-        self.problem, self.measured = np.array(problems), np.log(times)
+        self.problem = np.array(problems)
+        ranked = [
+            probe.library_as_ranked(x) if plan == "library" else x for plan, x in zip(self.plans, times, strict=True)
+        ]
+        self.measured = np.log(ranked)  # what a perfect model would say
         self._starts = np.flatnonzero(np.diff(self.problem, prepend=-1))
-        self._handicap = np.log(probe.library_handicap()) * (np.array(self.plans) == "library")
-        self.regret = self.over_least(self.measured)
+        self.regret = self.over_least(np.log(times))
 
     def total(self, values: Array) -> Array:
         """The sum over each problem's plans."""
@@ -128,7 +140,7 @@ class Timings:
 
     def choices(self, values: Array) -> Array:
         """The row of the plan that the planner takes for each problem."""
-        return np.lexsort((self.modelled(values) + self._handicap, self.problem))[self._starts]
+        return np.lexsort((self.modelled(values), self.problem))[self._starts]
 
     def loss(self, values: Array) -> float:
         """The geometric mean of the chosen plan's time over the best plan's."""
@@ -136,10 +148,13 @@ class Timings:
 
     def residuals(self, modelled: Array, slopes: Array) -> tuple[Array, Array]:
         """What the fit minimises the squares of, and its derivatives, given those of the modelled times."""
-        behind = self.over_least(modelled + self._handicap)
+        behind = self.over_least(modelled)
         # A plan's time matters if the plan is among the best, or is taken to be.
         weight = TIME_WEIGHT * np.exp(-2 * np.minimum(self.regret, behind))
         errors = np.column_stack([modelled - self.measured, slopes])
+        # A wild time must not bend the model.
+        errors[:, 1:] /= np.hypot(1, errors[:, :1] / USUAL_ERROR)
+        errors[:, 0] = USUAL_ERROR * np.arcsinh(errors[:, 0] / USUAL_ERROR)
         levels = self.total(weight[:, None] * errors) / self.total(weight)[:, None]
         errors = weight[:, None] * (errors - (1 - LEVEL_WEIGHT) * levels[self.problem])
 
@@ -211,11 +226,17 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         probe = build_probe(Path(folder))
-    seen, unseen = (Timings(probe, [x for x in results if is_held_out(x) == held]) for held in (False, True))
+    seen, unseen = ([result for result in results if is_held_out(result) == held] for held in (False, True))
     before = constants()
-    after = fit(seen, before, args.steps) if args.steps else before
+    after = fit(Timings(probe, seen + without_hopper(seen)), before, args.steps) if args.steps else before
     show_kernels(Timings(probe, results))
-    for name, timings in (("fitted", seen), ("held out", unseen)):
+    show_kernels(Timings(probe, without_hopper(results)))
+    for name, part in {
+        "fitted": seen,
+        "held out": unseen,
+        "held out, without Hopper's": without_hopper(unseen),
+    }.items():
+        timings = Timings(probe, part)
         size = f"{len(timings.signatures)} problems, {len(timings.plans)} plans"
         print(f"{name} ({size}): chosen over best plan {timings.loss(before):.4f} -> {timings.loss(after):.4f}")
     values = iter(after)

@@ -44,7 +44,7 @@ FUSEDOPS_EXPORT bool add_plan(const char* text) {
   return false;
 }
 
-FUSEDOPS_EXPORT double library_handicap() { return handicapped(1, {}, kH100.card); }
+FUSEDOPS_EXPORT double library_as_ranked(double time) { return handicapped(time, kH100.card); }
 
 // The modelled times of the plans at `indices`, when `values` stand for the numbers in costs.inc.
 FUSEDOPS_EXPORT void model(const double* values, const int64_t* indices, int64_t count, double* times) {
@@ -54,6 +54,6 @@ FUSEDOPS_EXPORT void model(const double* values, const int64_t* indices, int64_t
   for (int64_t i = 0; i < count; ++i) {
     const Timing& timing = timings[indices[i]];
     times[i] = timing.mapping ? modelled_time(*timing.mapping, kH100, costs)
-                              : modelled_time(LibraryMapping{timing.signature}, kH100, costs);
+                              : library_as_ranked(modelled_time(LibraryMapping{timing.signature}, kH100, costs));
   }
 }

@@ -115,7 +115,6 @@ Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExten
   job.up_product = extension.up_product;
   FUSEDOPS_TRY(describe_operands(launch, problem, extension, job));
   Signature signature = signature_of(job);
-  signature.may_decline = launched;
   signature.epilogue.follows_library = !launched && !is_bare(problem.epilogue);
   Plan plan;
   FUSEDOPS_TRY(choose_plan(signature, launch.device, launch.card, plan));

@@ -130,9 +130,8 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
     }
   }
   if (const LibraryMapping library{signature}; library_serves(library)) {
-    result.push_back({{kLibrary},
-                      handicapped(modelled_time(library, rates, fitted_costs()), signature, card),
-                      library.scratch_bytes()});
+    result.push_back(
+        {{kLibrary}, handicapped(modelled_time(library, rates, fitted_costs()), card), library.scratch_bytes()});
   }
   std::stable_sort(result.begin(), result.end(),
                    [](const Candidate& x, const Candidate& y) { return x.microseconds < y.microseconds; });

@@ -171,8 +171,7 @@ class KernelModel {
     const double b_readers = m.b_stays() ? std::min(m.row_tiles, blocks / m.col_tiles) : m.row_tiles;
     const double queued =
         queue(false, m.col_tiles) + (m.presplit_bytes() ? 0 : queue(true, b_readers / m.plan.multicast));
-    const double groups = s.grouped() ? s.batch : 0;
-    return kernel.start + c.ramp * active / sms + c.crowding_ns * queued / 1000 + c.group * groups +
+    return kernel.start + c.ramp * active / sms + c.crowding_ns * queued / 1000 +
            c.cluster_start * (m.plan.multicast * m.plan.split - 1);
   }
 
@@ -194,6 +193,7 @@ class KernelModel {
     }
     if (time > 0) time += c.pass_start;
     if (m.presplit_bytes()) time += c.pass_start + pass(m.presplit_bytes(), c.presplit_gb_s);
+    if (s.has_offsets()) time += c.pass_start + c.group_ns * s.batch / 1000;
     if (s.kind == Kind::kFp8) time += c.pass_start + pass(2.0 * s.m * s.k, c.quantize_gb_s);
     return time;
   }

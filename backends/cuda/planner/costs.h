@@ -37,7 +37,6 @@ struct ArchitectureCosts {
   double tile;        // to start each tile
   double ramp;        // by which the last multiprocessor starts after the first
   double last_wave;   // the share of its time that a wave's empty part still takes
-  double group;       // to find the tiles of each group
   // Epilogue: factors on KernelCosts::epilogue_ns
   double last_tile, beside_another;  // with nothing to hide behind; with another tile's products
   double empty_columns;              // for those past the result's edge
@@ -50,6 +49,7 @@ struct ArchitectureCosts {
   double pass_start, slice, slice_gb_s;  // of a further launch; for each slice that it joins; at which it does
   // Passes before the product
   double repack_gb_s, transpose_gb_s, presplit_gb_s, quantize_gb_s;
+  double group_ns;  // to list the tiles of each group
   // Powers of the norm that combines two times which overlap in part: 1 adds them, and infinity takes the greater.
   double math_with_feed, work_with_waiting, cores_with_memory;
 };

@@ -35,12 +35,11 @@ struct Signature {
   EpilogueTraits epilogue;
   bool a_in_words = false, b_in_words = false;    // as Operand::in_words
   bool a_is_shared = false, b_is_shared = false;  // one matrix serves the whole batch
-  bool may_decline = false;                       // as in fusedops_matmul_if_faster
 
   // What the text implies, for dense operands.
   void assume_the_usual() {
     epilogue = {gated() ? Activation::kSilu : Activation::kPRelu, !gated() && kind != Kind::kGroupedOuter};
-    a_is_shared = b_is_shared = may_decline = false;
+    a_is_shared = b_is_shared = false;
     a_in_words = a != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(a) ? m : k) % 2 == 0);
     b_in_words = b != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(b) ? k : n) % 2 == 0);
   }
@@ -57,7 +56,7 @@ struct Signature {
   auto fields() const {
     return std::tie(m, n, k, batch, input, output, tf32, a, b, out, kind, epilogue.activation, epilogue.has_vectors,
                     epilogue.adds_c, epilogue.saves_preactivation, epilogue.follows_library, a_in_words, b_in_words,
-                    a_is_shared, b_is_shared, may_decline);
+                    a_is_shared, b_is_shared);
   }
   bool operator<(const Signature& other) const { return fields() < other.fields(); }
 };
