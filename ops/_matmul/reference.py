@@ -1,6 +1,7 @@
 """The products in PyTorch's own ops: float32 or better, rounded once."""
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -72,31 +73,38 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return compat.unsafe_view(product(stacked_rows(a), b, bias), (*a.shape[:-1], b.shape[-1]))
     if a.dim() == 1:
         return product(a.unsqueeze(0), b, bias).squeeze(-2)
-    length = _longest_safe_sum(a, b)
+    # A running sum may lose 2^-24 of the mass at each addition, and BLAS keeps one for hundreds of terms or for all.
+    chain = 32 if a.dtype == torch.float32 else 512
+    needs_chains = a.is_cpu and a.dtype != torch.float64 and a.shape[-1] > 1.5 * chain
     a, b = widen(a), widen(b)
-    if not length and bias is not None and a.dim() == b.dim() == 2:
+    if needs_chains:
+        is_thin = min(a.shape[-2], b.shape[-1]) < 16  # BLAS then adds each term straight to the result
+        z = (_chains_at_once if is_thin else _chains_in_turn)(a, b, chain)
+        return z if bias is None else z.add_(bias)
+    if bias is not None and a.dim() == b.dim() == 2:
         return torch.addmm(bias.to(a.dtype), a, b)
-    z = _product_in_chunks(a, b, length) if length else a @ b
-    return z if bias is None else z + bias
+    return a @ b if bias is None else a @ b + bias
 
 
-def _longest_safe_sum(a: Tensor, b: Tensor) -> int | None:
-    """The length of chunk that K must be cut into, if any.
-
-    On the CPU, BLAS sums K in blocks, which is accurate, except for thin results: those get one running sum, or one
-    for each SIMD lane where both operands are dense along K.
-    """
-    if not a.is_cpu or a.dtype == torch.float64:
-        return None
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    has_lanes = a.stride(-1) == b.stride(-2) == 1 and m * n >= 16
-    length = 128 * (4 if has_lanes else 1) * (1 if a.dtype == torch.float32 else 16)
-    return length if min(m, n) < 16 and k > 1.5 * length else None
-
-
-def _product_in_chunks(a: Tensor, b: Tensor, length: int) -> Tensor:
-    whole = a.shape[-1] // length * length
-    a_chunks, b_chunks = a[..., :whole].unflatten(-1, (-1, length)), b[..., :whole, :].unflatten(-2, (-1, length))
+def _chains_at_once(a: Tensor, b: Tensor, chain: int) -> Tensor:
+    """One batched product, whose parts torch.sum adds as a tree."""
+    if a.shape[-2] > b.shape[-1]:  # several times quicker with the thin operand on the left
+        return _chains_at_once(b.mT, a.mT, chain).mT.contiguous()
+    whole = a.shape[-1] // chain * chain
+    a_chains, b_chains = a[..., :whole].unflatten(-1, (-1, chain)), b[..., :whole, :].unflatten(-2, (-1, chain))
     # Unlike matmul, einsum does not copy an operand along the batch axes that it lacks.
-    sums = torch.einsum("...mck,...ckn->...cmn", a_chunks, b_chunks)
-    return sums.sum(-3) + a[..., whole:] @ b[..., whole:, :]
+    z = torch.einsum("...mck,...ckn->...cmn", a_chains, b_chains).sum(-3)
+    return z if whole == a.shape[-1] else z.add_(a[..., whole:] @ b[..., whole:, :])
+
+
+def _chains_in_turn(a: Tensor, b: Tensor, chain: int) -> Tensor:
+    """Sums of 16 chains each, then the sum of those."""
+
+    def span(a: Tensor, b: Tensor) -> Tensor:
+        first, *others = zip(a.split(chain, -1), b.split(chain, -2), strict=True)
+        z = torch.matmul(*first)
+        for left, right in others:
+            z = z.addmm_(left, right) if z.dim() == 2 else z.add_(left @ right)
+        return z
+
+    return reduce(Tensor.add_, map(span, a.split(16 * chain, -1), b.split(16 * chain, -2)))
