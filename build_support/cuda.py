@@ -11,6 +11,7 @@ from .job import HOST_FLAGS, ROOT, Command, Job, host_compiler
 
 OLDEST, HOPPER = 80, 90
 HOPPER_ONLY = {"hopper", "quantized"}  # folders of backends/cuda
+HOPPER_AWARE = {"mlp"}  # those that run on every card, and take wgmma where there is one
 FAMILIES = {"Ampere": "8.0 8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0 12.0"}
 
 
@@ -64,6 +65,8 @@ def build(nvcc: Path, job: Job) -> list[Path]:
         hopper_only = HOPPER_ONLY.intersection(source.relative_to(ROOT).parts)
         if not hopper_only or HOPPER in targets:
             code = ["-gencode=arch=compute_90a,code=sm_90a"] if hopper_only else portable
+            if HOPPER_AWARE.intersection(source.relative_to(ROOT).parts):
+                code = [option.replace("compute_90,code=sm_90", "compute_90a,code=sm_90a") for option in code]
             objects.append(job.compile([*driver, *flags, *defines, *code], source))
     linker: Command = [*driver, "--cudart=static", "--no-device-link", "-Xlinker=--exclude-libs=ALL,--no-undefined"]
     library = job.link(linker, objects, "libfusedops_cuda.so", job.torch_libraries())

@@ -5,6 +5,7 @@ from ._core.registration import lower
 from ._elementwise.api import add, sigmoid, tanh
 from ._elementwise.prelu import prelu
 from ._matmul.api import grouped_matmul, matmul, matmul_gated_silu, matmul_prelu, matmul_sigmoid
+from ._mlp.api import mlp
 from ._model.enable import disable, enable
 from ._model.fuse import fuse
 from ._model.report import fusion_report
@@ -25,6 +26,7 @@ __all__ = [
     "matmul_gated_silu",
     "matmul_prelu",
     "matmul_sigmoid",
+    "mlp",
     "nn",
     "planner",
     "prelu",

@@ -4,6 +4,7 @@ Recording a gradient and casting for autocast cost more in Python than in PyTorc
 layer, and twice as much for a 1x1 convolution. A compiler or a tracer never sees these rules.
 """
 
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ SHORTEST_MICROSECONDS = 80.0
 
 # What PyTorch's kernels do in a microsecond on a large card.
 _FLOAT32_FLOP, _TENSOR_CORE_FLOP, _BYTES = 50e6, 600e6, 2.5e6
+
+_MOST_COORDINATES = 8
+_MOST_NODES = 16  # of the graph between them and the first layer: enough to scale, join and encode them
 
 
 def _records_gradient(x: Tensor, layer: Any) -> bool:
@@ -52,3 +56,17 @@ def favours_linear_as_written(x: Tensor, layer: Any) -> bool:
 def favours_prelu_as_written(x: Tensor) -> bool:
     """PyTorch's kernels, forwards and backwards, take about as long as a copy of 32 bytes for each element."""
     return is_plain_eager(x) and x.is_cuda and 32 * x.numel() / _BYTES < SHORTEST_MICROSECONDS
+
+
+def favours_chain_as_written(x: Tensor) -> bool:
+    """Whether x comes from a few coordinates that want their gradient, as in a PINN.
+
+    The loss then holds a derivative of the chain. Differentiating that again takes ours far more host time.
+    """
+    if not (is_plain_eager(x) and x.requires_grad and torch.is_grad_enabled() and x.is_cuda):
+        return False
+    nodes, leaves = [x.grad_fn], [x] if x.is_leaf else []
+    for node in islice(filter(None, nodes), _MOST_NODES):  # the list grows as the walk goes
+        nodes += [following for following, _ in node.next_functions]
+        leaves += [node.variable] if hasattr(node, "variable") else []
+    return any(type(leaf) is Tensor and (leaf.dim() < 2 or leaf.shape[-1] <= _MOST_COORDINATES) for leaf in leaves)

@@ -50,7 +50,15 @@ def run_pair(activation: Any, layer: Any, x: Any, /, *args: Any, **kwargs: Any) 
         except RuntimeError as error:
             layers.name_in(error, layer)
             raise
-        z = layers.as_written(layer, x)
-    else:
-        z = layer(x)
+        return run_as_written(x, activation, layer, args, kwargs)
+    return _activate(layer(x), activation, args, kwargs)
+
+
+def run_as_written(x: Tensor, activation: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    """PyTorch's own layer, which has no hooks, then the activation if there is one."""
+    z = layers.as_written(layer, x)
+    return z if activation is None else _activate(z, activation, args, kwargs)
+
+
+def _activate(z: Any, activation: Any, args: Any, kwargs: Any) -> Any:
     return getattr(z, activation)(*args, **kwargs) if isinstance(activation, str) else activation(z, *args, **kwargs)

@@ -10,6 +10,7 @@ from torch import nn
 
 from .._core.compat import parameter
 from .._elementwise.prelu import has_kernel
+from .._mlp.spec import MAX_WIDTH
 from . import classes, layers
 from .analysis import Pair, Survey, is_layer, layer_obstacle
 from .stand_in import ALONE, original, sites_of
@@ -64,6 +65,7 @@ def fusion_report(model: nn.Module) -> FusionReport:
     if left_for_enable and any(each.dtype is torch.float32 for each in weights):
         report.notes.append(f"On a GPU, ops.enable() also reaches the float32 products of {left_for_enable} skipped.")
     if report.fused and any(each.is_cuda for each in weights):
+        report.notes.append(f"Linear layers in a row, each of up to {MAX_WIDTH} outputs, share a kernel.")
         report.notes.append("Calls so small that the host is the limit run as written where that is quicker.")
     if report.fused and weights and all(each.is_cpu and not has_kernel(each) for each in weights):
         report.notes.append("The model is on the CPU, where the fused ops are made of PyTorch's own and gain nothing.")

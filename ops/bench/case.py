@@ -1,5 +1,6 @@
 """One problem to time, as plain data."""
 
+import re
 from dataclasses import dataclass, fields
 
 import torch
@@ -46,6 +47,7 @@ class Case:
     shared: str = "none"  # the operand that is one matrix for the whole batch
     data: str = "normal"  # what the operands hold
     bias: str = "true"  # for the ops that take one
+    hidden: str = "64"  # the widths of an MLP's hidden layers, such as "80-40"
 
     def __post_init__(self) -> None:
         for name in SIZES:
@@ -54,6 +56,8 @@ class Case:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, got {getattr(self, name)!r}")
+        if not re.fullmatch(r"[1-9]\d{0,3}(-[1-9]\d{0,3})*", self.hidden):
+            raise ValueError(f"hidden must be widths under 10000, such as 80-40, got {self.hidden!r}")
         if self.way == "autocast" and self.compute_dtype == torch.float32:
             raise ValueError(f"autocast needs dtype float16 or bfloat16, got {self.dtype}")
         if self.data in KINDS and (self.input_dtype != torch.float32 or self.op not in DENSE_PRODUCTS):
@@ -61,6 +65,11 @@ class Case:
         inner = 1 if self.op in ELEMENTWISE else self.k
         if self.batch * max(self.m * self.n, self.m * inner, self.groups * self.n * inner) > MOST_ELEMENTS:
             raise ValueError(f"{self.label} has a tensor of over 2^{MOST_ELEMENTS.bit_length() - 1} elements")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """An MLP's, from its input to its output."""
+        return self.k, *map(int, self.hidden.split("-")), self.n
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -84,6 +93,7 @@ class Case:
             "groups": "groups={}",
             "shared": "shared {}",
             "bias": "no bias",
+            "hidden": "hidden {}",
         }
         for field in fields(self):
             value = getattr(self, field.name)

@@ -13,14 +13,20 @@ from .contenders import OURS, PEERS
 from .families import family
 from .runner import Result, run_case
 
-DEFAULT_PEERS = ["eager", "torch-int4", "bare"]  # those that need no compiler
+DEFAULT_PEERS = ["eager", "torch-int4", "layers", "bare"]  # those that need no compiler
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m ops bench", description="Times the ops beside their peers.")
     selection.add_arguments(parser)
     add = parser.add_argument
-    add("--peers", nargs="+", choices=[*PEERS, "all"], default=DEFAULT_PEERS, help="default: eager torch-int4 bare")
+    add(
+        "--peers",
+        nargs="+",
+        choices=[*PEERS, "all"],
+        default=DEFAULT_PEERS,
+        help="default: eager torch-int4 layers bare",
+    )
     add("--jobs", type=selection.positive_int, help="compile the peers first, in this many processes")
     add("--compile-only", action="store_true", help="stop once the compilers' caches are filled")
     add("--peak", nargs=2, type=selection.positive_float, metavar=("TB/S", "TFLOP/S"), help="the device's floor")

@@ -16,7 +16,7 @@ from .operations import OPERATIONS
 
 OURS = "ours"
 YARDSTICK = "bare"  # the product alone: it computes something else, so it is neither checked nor a rival
-PEERS = ("eager", "compiled", "triton", "torch-int4", YARDSTICK)
+PEERS = ("eager", "compiled", "triton", "torch-int4", "layers", YARDSTICK)
 
 
 def variants_of(contender: str, case: Case, device: torch.device) -> Sequence[Variant]:

@@ -92,6 +92,21 @@ def _tenfold() -> list[Case]:
     ]
 
 
+# A recommender's attention unit, a PINN, a neural field, a funnel of ragged widths, and two uniform stacks.
+_CHAINS = [
+    Case(m, n, k, dtype, op=f"mlp_{activation}", hidden=hidden)
+    for k, hidden, n, activation in (
+        (144, "80-40", 1, "sigmoid"),
+        (3, "64-64-64-64", 1, "tanh"),
+        (32, "64-64", 4, "relu"),
+        (39, "100-50", 10, "prelu"),
+        (32, "32-32-32", 32, "prelu"),
+        (128, "128-128-128", 128, "prelu"),
+    )
+    for dtype in ("bfloat16", "float32")
+    for m in (1000, 2**15, 2**20)
+]
+
 FAMILIES = {
     **WORKLOADS,
     "fp32-nk": [replace(case, layout="nk") for case in WORKLOADS["fp32"]],
@@ -138,6 +153,9 @@ FAMILIES = {
         for op, sizes in (("matmul_int4", (1, 16, 64, 4096)), ("matmul_int8", (1, 16)), ("matmul_fp8", (4096,)))
         for m in sizes
     ],
+    "mlp": _CHAINS,
+    # ReLU's kinks would leave a deep chain's gradients nothing to be checked against.
+    "mlp-training": [replace(case, way="training") for case in _CHAINS if case.op != "mlp_relu"],
     "cliffs": [
         Case(3, 1, 3, "float32", "kn", op="matmul", batch=2**20),
         Case(1, 1, 128, "float32", op="matmul", batch=2**16),

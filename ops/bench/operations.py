@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import grouped, inputs
+from . import chains, grouped, inputs
 from .case import Case
 from .operation import Inputs, Operation, Variant, product_flops
 
@@ -207,4 +207,5 @@ OPERATIONS = {
     "add": _elementwise("add", 2),
     "fused_linear": _fused_model(channels_first=False),
     "fused_conv1d": _fused_model(channels_first=True),
+    **chains.OPERATIONS,
 }

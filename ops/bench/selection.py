@@ -33,6 +33,7 @@ CASE_OPTIONS = {
     "batch": "matrices in a batched product",
     "shared": "the operand that is one matrix for the whole batch",
     "groups": "for grouped_matmul",
+    "hidden": "an MLP's hidden widths, such as 80-40",
     "bias": "for the ops that take one",
     "data": "what the operands hold",
 }

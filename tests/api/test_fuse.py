@@ -12,14 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ops
 from ops import planner
+from ops._mlp import chain
 from ops._model import host_time
 
 
 class FusedCalls(TorchDispatchMode):
-    count = 0
+    count = 0  # a chain counts as its layers
+    chains = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += op.namespace == "fusedops"
+        is_chain = op.name().startswith("fusedops::fused_mlp")
+        self.chains += is_chain
+        self.count += sum(x is not None for x in args[2::5]) if is_chain else op.namespace == "fusedops"
         return op(*args, **kwargs or {})
 
 
@@ -482,3 +486,44 @@ def test_a_small_training_call_is_left_to_pytorch(monkeypatch):
     model = ops.fuse(nn.Sequential(nn.Linear(512, 512), nn.Tanh())).cuda()
     small, large = (model(torch.randn(rows, 512, device="cuda")).grad_fn.name() for rows in (8, 65536))
     assert small.startswith("Tanh") and large.startswith("FusedMatmul")
+
+
+# Bodies of forward(self, x), how many chains each runs, and how many layers those and the lone pairs hold.
+CHAINS = {
+    "for layer in self.mixed:\n    x = layer(x)\nreturn x": (1, 2),
+    "for layer in self.stack:\n    x = self.prelu(layer(x))\nreturn self.b(x)": (1, 3),
+    "for i in range(11):\n    x = self.stack[i % 2](x)\n    x = torch.tanh(x)\nreturn x": (2, 11),
+    "x = F.relu(self.a(x))\ny = F.leaky_relu(self.b(x), 0.3)\nreturn self.a(y)": (1, 3),
+    "return self.relu(self.b(F.gelu(self.a(x)))) * 2": (0, 2),
+    "y = F.relu(self.a(x))\nx = F.relu(self.b(y))\nreturn x + y": (0, 2),
+}
+
+
+@pytest.mark.parametrize(("body", "expected"), CHAINS.items())
+def test_narrow_layers_in_a_row_share_a_kernel(body, expected, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(chain, "has_kernel", lambda x: True)  # elsewhere its op runs the layers one by one
+    model, x = written(body, tmp_path).to(device), torch.randn(5, 6, device=device)
+    assert_fusing_keeps_results(model, x, calls=expected[1])
+    with FusedCalls() as calls:
+        model(x)
+    assert calls.chains == expected[0]
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+
+
+def test_a_chain_ends_at_a_hook_and_names_a_layer_that_does_not_fit(device, monkeypatch):
+    monkeypatch.setattr(chain, "has_kernel", lambda x: True)
+    pairs = [(nn.Linear(6, 6), nn.Dropout(0.0), nn.Tanh(), nn.Linear(6, 6), nn.ReLU()) for _ in range(2)]
+    model, x = nn.Sequential(*pairs[0], hooked(nn.Identity()), *pairs[1]).to(device), torch.randn(5, 6, device=device)
+    assert_fusing_keeps_results(model, x, calls=4)
+    model[9].weight = nn.Parameter(torch.ones(6, 5, device=device))
+    with pytest.raises(RuntimeError, match=r"^9: mat1 and mat2"):
+        model(x)
+
+
+@pytest.mark.cuda
+def test_a_pinn_is_left_to_pytorch():
+    model = ops.fuse(nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1))).cuda()
+    x, t = (torch.rand(64, 1, device="cuda", requires_grad=True) for _ in range(2))
+    assert type(model(torch.cat([x, t], 1) * 2 - 1).grad_fn).__name__.startswith("Addmm")
+    assert type(model(torch.cat([x, t], 1).detach()).grad_fn).__name__.startswith("FusedMlp")

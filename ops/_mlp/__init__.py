@@ -1,0 +1,1 @@
+"""ops.mlp: runs of narrow Linear layers in one kernel."""
