@@ -38,8 +38,11 @@ struct PackedSizes {
 
 }  // namespace fusedops
 
-// As fusedops_matmul, with `weight` in place of problem->b. The batch is 1, k is positive, and a is float16 or
-// bfloat16.
+// As fusedops_matmul_extended, with packed weights of one format in place of b and, if it is not null, b_up. The batch
+// is 1, k is positive, a is float16 or bfloat16, and the result has dense rows with no gaps. The matrices of a grouped
+// product lie side by side in one weight, each on whole strips.
 FUSEDOPS_EXPORT fusedops::Status fusedops_matmul_quantized(const fusedops::MatmulProblem* problem,
+                                                           const fusedops::MatmulExtension* extension,
                                                            const fusedops::PackedWeight* weight,
+                                                           const fusedops::PackedWeight* up_weight,
                                                            const fusedops::Context* context);

@@ -7,6 +7,25 @@
 namespace fusedops {
 namespace {
 
+// The node that a stream's next kernel would follow in the graph that it is capturing; null if there is not just one.
+Status find_last_node(cudaStream_t stream, bool& capturing, cudaGraphNode_t& node) {
+  cudaStreamCaptureStatus status;
+  const cudaGraphNode_t* nodes;
+  size_t count = 0;
+#if CUDART_VERSION >= 13000
+  const cudaGraphEdgeData* edges;
+  FUSEDOPS_TRY(status_of(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count)));
+#else
+  FUSEDOPS_TRY(status_of(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &count)));
+#endif
+  capturing = status == cudaStreamCaptureStatusActive;
+  node = capturing && count == 1 ? nodes[0] : nullptr;
+  return nullptr;
+}
+
+}  // namespace
+namespace {
+
 // A new thread has no driver context, and tensor maps cannot be made without one. One that it has, which may be a green
 // context, must stay.
 Status ensure_context(int device) {
@@ -49,7 +68,13 @@ Status launch_early(const void* kernel, const Context& context, const Geometry& 
   }
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
-  if (architectures[context.device] >= 90) {
+  // In a graph, leave to start early costs up to half a microsecond after a kernel that does not signal, as ours do.
+  thread_local cudaGraphNode_t our_last_node;
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  bool capturing;
+  cudaGraphNode_t previous;
+  FUSEDOPS_TRY(find_last_node(stream, capturing, previous));
+  if (architectures[context.device] >= 90 && (!capturing || previous == our_last_node)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -57,14 +82,11 @@ Status launch_early(const void* kernel, const Context& context, const Geometry& 
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(geometry.cluster), 1, 1};
   }
-  const cudaLaunchConfig_t config{geometry.grid,
-                                  dim3(geometry.threads),
-                                  static_cast<size_t>(geometry.shared_bytes),
-                                  static_cast<cudaStream_t>(context.stream),
-                                  attributes,
-                                  count};
+  const cudaLaunchConfig_t config{
+      geometry.grid, dim3(geometry.threads), static_cast<size_t>(geometry.shared_bytes), stream, attributes, count};
   void* arguments[] = {const_cast<void*>(params)};
-  return status_of(cudaLaunchKernelExC(&config, kernel, arguments));
+  FUSEDOPS_TRY(status_of(cudaLaunchKernelExC(&config, kernel, arguments)));
+  return capturing ? find_last_node(stream, capturing, our_last_node) : nullptr;
 }
 
 }  // namespace fusedops

@@ -64,7 +64,8 @@ struct Job {
   bool groups_along_k;  // as in fusedops_grouped_outer; each group is then a matrix of the batch
   bool swapped;         // A is the caller's b, so groups lie along the columns
   Epilogue epilogue;
-  void* up_product;  // see MatmulExtension
+  void* up_product;           // see MatmulExtension
+  const float* up_in_memory;  // an up product, laid out as the result, that an earlier launch has left
   Layout out_layout;
   bool vectors_along_rows;  // see lie_along_rows
   bool tf32;

@@ -29,17 +29,17 @@ __device__ inline bool prefetches_b(const Job& job, const Tile& tile) {
   return tile.row == 0 && (tile.batch == 0 || job.b.count > 1);
 }
 
-// A kernel's first read of each 64 bytes of its parameters is slow, so all that a usual tile needs lies in 128.
-struct alignas(64) Schedule {
-  uint32_t units;        // tiles, or pairs of them under multicast; an upper bound for grouped products
-  uint32_t usual_units;  // the first ones, which belong to no group and are not streamed
+// A kernel's first read of each 64 bytes of its parameters is slow, so all that a usual tile needs comes first.
+struct Schedule {
+  uint32_t usual_units;  // the first of `units`, which belong to no group and are not streamed
   uint32_t stride;       // from a cluster's unit to its next
-  uint32_t streamers;    // clusters that share out the K of the tiles after `units`
   uint32_t tile_rows, tile_cols;
   int multicast, split;
   int blocks_per_part, longer_parts;  // K is cut into slices * split parts; the first few take one block more
   uint32_t last_band;
   Divisor cluster, units_per_matrix, units_per_band, band_height, last_band_height, slices, col_tiles;
+  uint32_t units;      // tiles, or pairs of them under multicast; an upper bound for grouped products
+  uint32_t streamers;  // clusters that share out the K of the tiles after those
   Divisor group_unit, k_unit, blocks_per_tile;
   uint32_t blocks_per_streamer, longer_streamers;
 

@@ -18,7 +18,7 @@ from .._matmul.accuracy import assert_within, error_bound, reference
 from .._matmul.autograd import NO_GRADIENTS, Forward
 from .._matmul.cases import Case
 from .._matmul.operator import derivatives, product
-from .._matmul.spec import PackedWeight, Problem, check, check_same_shape, check_types
+from .._matmul.spec import PackedWeight, Problem, check, check_same_shape, check_types, name_of_b
 from .._native.backends import SERVING, Kernel, explained, fall_back
 from .._native.library import Unavailable
 from .codes import dequantize, encode, round_to_fp8
@@ -26,7 +26,7 @@ from .packing import GROUP_SIZES, KINDS, pack, packed_shapes
 
 
 class QuantizedProblem(NamedTuple):
-    """The op's arguments: those of a dense Problem, with a packed weight of `n` columns for b."""
+    """The op's arguments: those of a Problem, with packed weights for b and b_up. Each matrix has `n` columns."""
 
     a: Tensor
     codes: Tensor
@@ -44,20 +44,34 @@ class QuantizedProblem(NamedTuple):
     beta: float = 1.0
     out_dtype: torch.dtype | None = None
     caller: str = "matmul"
+    up_codes: Tensor | None = None
+    up_scales: Tensor | None = None
+    offsets: Tensor | None = None
+    row_index: Tensor | None = None
 
-    def dequantized(self) -> Tensor:
-        return dequantize(self.codes, self.scales, self.kind, self.group_size, self.a.shape[-1], self.n)
+    def groups(self) -> int:
+        return 1 if self.offsets is None else self.offsets.numel()
 
-    def with_b(self, b: Any) -> Problem:
+    def with_weights(self, make: Callable[[Tensor, Any], Any]) -> Problem:
+        """With make(codes, scales) for each packed weight."""
         shared = {name: getattr(self, name) for name in _SHARED_FIELDS}
-        return Problem(b=b, tf32_switch="off", **shared)
+        b_up = None if self.up_codes is None else make(self.up_codes, self.up_scales)
+        return Problem(b=make(self.codes, self.scales), b_up=b_up, tf32_switch="off", **shared)
+
+    def dequantized(self, dtype: torch.dtype) -> Problem:
+        def values(codes: Tensor, scales: Tensor) -> Tensor:
+            b = dequantize(codes, scales, self.kind, self.group_size, self.a.shape[-1], self.groups() * self.n)
+            return (b if self.offsets is None else b.unflatten(1, (self.groups(), self.n)).transpose(0, 1)).to(dtype)
+
+        return self.with_weights(values)
 
     def dense(self) -> Problem:
         """The same product on the values that the codes stand for."""
         if self.kind != "fp8":
-            return self.with_b(self.dequantized().to(self.a.dtype))
-        problem = self.with_b(self.dequantized())._replace(a=round_to_fp8(self.a), out_dtype=None)
-        return problem.map(lambda x: x.to(wide_dtype(self.a.dtype)))
+            return self.dequantized(self.a.dtype)
+        wide = wide_dtype(self.a.dtype)
+        problem = self.dequantized(wide)._replace(a=round_to_fp8(self.a), out_dtype=None)
+        return problem.map(lambda x: x.to(wide) if x.is_floating_point() else x)
 
 
 _SHARED_FIELDS = tuple(name for name in QuantizedProblem._fields if name in Problem._fields)
@@ -65,23 +79,26 @@ _SHARED_FIELDS = tuple(name for name in QuantizedProblem._fields if name in Prob
 
 def multiply(problem: Any) -> Tensor:
     """A Problem whose b or b_up is a QuantizedWeight."""
-    if problem.offsets is not None:
-        return _grouped(problem)
-    if problem.b_up is not None:
-        return _gated(problem)
-    b = problem.b
-    if problem.c is None and problem.scale == 1:
+    b, b_up, offsets = problem.b, problem.b_up, problem.offsets
+    if b_up is None and offsets is None and problem.c is None and problem.scale == 1:
         epilogue = (problem.bias, problem.alpha, problem.activation, problem.out_dtype, problem.slope)
         if (out := bypass(b, problem.caller, problem.a, *epilogue)) is not None:
             return out
     check_types(problem)
-    _check_weight(problem, "b")
-    if len(b.shape) != 2:
-        raise ValueError(f"{problem.caller}: a quantised b must have shape [K, N], got {list(b.shape)}")
-    codes, scales = b.forward()
-    weight = {"codes": codes, "scales": scales, "kind": b.kind, "group_size": b.group_size or 0, "n": b.shape[1]}
+    weight = {}
+    if b_up is not None:
+        if offsets is None and not (isinstance(b, PackedWeight) and isinstance(b_up, PackedWeight)):
+            raise TypeError(f"{problem.caller}: b_gate and b_up must both be quantised or both be tensors")
+        check_same_shape(problem)
+        if _format_of(b) != _format_of(b_up):
+            return _in_two_products(problem)
+        weight["up_codes"], weight["up_scales"] = b_up.forward()
+    _check_weight(problem)
+    weight["codes"], weight["scales"] = b.forward()
+    weight.update(kind=b.kind, group_size=b.group_size or 0, n=b.shape[-1])
+    wants_gradient = b.requires_grad or (b_up is not None and b_up.requires_grad)
     shared = {name: getattr(problem, name) for name in _SHARED_FIELDS}
-    return quantized_matmul(*QuantizedProblem(wants_weight_gradient=b.requires_grad, **weight, **shared))
+    return quantized_matmul(*QuantizedProblem(wants_weight_gradient=wants_gradient, **weight, **shared))
 
 
 def bypass(
@@ -93,7 +110,7 @@ def bypass(
     (codes, scales), shape, dtype = b.forward(), b.shape, a.dtype
     if scales.requires_grad or a.shape[-1:] != shape[:-1] or out_dtype not in (None, dtype, torch.float32):
         return None
-    if dtype is not scales.dtype and dtype is not b.dtype:
+    if codes.is_meta or (dtype is not scales.dtype and dtype is not b.dtype):
         return None
     weight = (codes, scales, KINDS.index(b.kind), b.group_size or 0, shape[1])
     try:
@@ -104,53 +121,49 @@ def bypass(
         raise explained(error, op, a.device) from None
 
 
-def _gated(problem: Problem) -> Tensor:
-    if not (isinstance(problem.b, PackedWeight) and isinstance(problem.b_up, PackedWeight)):
-        raise TypeError(f"{problem.caller}: b_gate and b_up must both be quantised or both be tensors")
-    check_types(problem)
-    check_same_shape(problem)
+def _format_of(b: Any) -> tuple[Any, ...] | None:
+    return (b.kind, b.group_size, b.dtype) if isinstance(b, PackedWeight) else None  # type: ignore[has-type]
+
+
+def _in_two_products(problem: Problem) -> Tensor:
     dtype = autocast_dtype(problem.a) or problem.a.dtype
     check_out_dtype(problem.caller, dtype, problem.out_dtype)
-    gate = multiply(problem.linear_part()._replace(activation=problem.activation))
-    return rounded_product(gate, multiply(problem.up_part()), problem.out_dtype or dtype)
+    parts = problem.linear_part()._replace(activation=problem.activation), problem.up_part()
+    gate, up = (multiply(part) if isinstance(part.b, PackedWeight) else product(part) for part in parts)
+    return rounded_product(gate, up, problem.out_dtype or dtype)
 
 
-def _grouped(problem: Problem) -> Tensor:
-    check_types(problem)
-
-    def values(name: str) -> Any:
-        weight: Any = getattr(problem, name)
-        if not isinstance(getattr(problem, name), PackedWeight):
-            return weight
-        _check_weight(problem, name)
-        found = weight.dequantize()
-        if weight.requires_grad and problem.a.requires_grad and not torch.compiler.is_compiling():
-            found.requires_grad_().register_hook(lambda _: _refuse_weight_gradient(problem.caller))
-        return found
-
-    return product(problem._replace(b=values("b"), b_up=values("b_up")))
-
-
-def _check_weight(problem: Problem, name: str) -> None:
-    op, a, b = problem.caller, problem.a, getattr(problem, name)
+def _check_weight(problem: Any) -> None:
+    """What the op cannot tell from the codes."""
+    op, a, b, offsets, name = problem.caller, problem.a, problem.b, problem.offsets, name_of_b(problem)
+    if len(b.shape) != (2 if offsets is None else 3):
+        expected = "[K, N]" if offsets is None else "[G, K, N]"
+        raise ValueError(f"{op}: a quantised {name} must have shape {expected}, got {list(b.shape)}")
     if isinstance(a, torch.fx.Proxy):
         return
     if a.dim() > 0 and a.shape[-1] != b.shape[-2]:
         expected = f"{a.shape[-1]} rows to match a of shape {list(a.shape)}"
         raise ValueError(f"{op}: {name} must have {expected}, got {list(b.shape)}")
+    if offsets is not None and offsets.shape != b.shape[:1]:
+        expected = f"shape [{b.shape[0]}], one end for each matrix of b"
+        raise ValueError(f"{op}: offsets must have {expected}, got {list(offsets.shape)}")
     if a.dtype != b.dtype and not autocast_dtype(a):
         raise TypeError(f"{op}: {name} must have dtype {a.dtype} like a, got {b.dtype}; use {name}.to({a.dtype})")
 
 
 def _check(problem: QuantizedProblem) -> tuple[int, ...]:
-    op, a, codes, scales = problem.caller, problem.a, problem.codes, problem.scales
-    k, n = a.shape[-1] if a.dim() else 0, problem.n
-    shape = check(problem.with_b(torch.empty_strided((k, n), (0, 0), dtype=a.dtype, device=a.device)))
-    check_operand(op, "b", codes, (torch.uint8,), a.device)
-    check_operand(op, "b", scales, (torch.int32,) if problem.kind == "fp8" else FLOAT_DTYPES, a.device)
-    is_known = problem.kind in KINDS and problem.group_size in (0, *GROUP_SIZES)
-    if not is_known or (codes.shape, scales.shape) != packed_shapes(problem.kind, problem.group_size, k, n):
-        raise ValueError(f"{op}: b's codes and scales are not those of a packed {problem.kind} weight [{k}, {n}]")
+    op, a, kind, group_size = problem.caller, problem.a, problem.kind, problem.group_size
+    k, n, groups = a.shape[-1] if a.dim() else 0, problem.n, problem.groups()
+    sizes = (k, n) if problem.offsets is None else (groups, k, n)
+    stand_in = torch.empty_strided(sizes, (0,) * len(sizes), dtype=a.dtype, device=a.device)
+    shape = check(problem.with_weights(lambda *_: stand_in))
+    is_known = kind in KINDS and group_size in (0, *GROUP_SIZES)
+    weights: list[Any] = [("b", problem.codes, problem.scales), ("b_up", problem.up_codes, problem.up_scales)]
+    for name, codes, scales in weights[: 1 if problem.up_codes is None else 2]:
+        check_operand(op, name, codes, (torch.uint8,), a.device)
+        check_operand(op, name, scales, (torch.int32,) if kind == "fp8" else FLOAT_DTYPES, a.device)
+        if not is_known or (codes.shape, scales.shape) != packed_shapes(kind, group_size, k, groups * n):
+            raise ValueError(f"{op}: {name}'s codes and scales are not those of a packed {kind} weight {list(sizes)}")
     return shape
 
 
@@ -193,8 +206,11 @@ def _compute(problem: QuantizedProblem) -> Tensor:
         epilogue = (ACTIVATIONS[problem.activation], problem.slope, problem.scale, problem.beta)
         # For sparse tensors and those on other devices the dispatcher has no kernel, and the check has the words.
         with suppress(NotImplementedError):
-            if (out := KERNEL.run(op, a, *tensors, *weight, *epilogue, problem.out_dtype is torch.float32)) is not None:
-                return out
+            offsets = None if problem.offsets is None else problem.offsets.contiguous()
+        rows = None if problem.row_index is None else problem.row_index.long().contiguous()
+        rest = (problem.out_dtype is torch.float32, problem.up_codes, problem.up_scales, offsets, rows)
+        if (out := KERNEL.run(op, a, *tensors, *weight, *epilogue, *rest)) is not None:
+            return out
     _check(problem)
     if not has_kernel and a.dtype != torch.float64 and a.device.type in SERVING:
         fall_back(op, "the kernels for quantised weights take float16 and bfloat16; cast a and b to one of those")
@@ -208,28 +224,35 @@ def _fake(problem: QuantizedProblem) -> Tensor:
 def _autocast(problem: QuantizedProblem) -> QuantizedProblem:
     terms = {name: cast_term(getattr(problem, name)) for name in ("bias", "alpha", "c")}
     # Scales may be too small for float16. Left as they are, they have the weight dequantised first.
-    scales = problem.scales if autocast_dtype(problem.scales) == torch.float16 else cast_operand(problem.scales)
-    return problem._replace(a=cast_operand(problem.a), scales=scales, **terms)
+    if autocast_dtype(problem.scales) != torch.float16:
+        terms["scales"] = cast_operand(problem.scales)
+        terms["up_scales"] = None if problem.up_scales is None else cast_operand(problem.up_scales)
+    return problem._replace(a=cast_operand(problem.a), **terms)
 
 
 def _setup_context(ctx: Any, arguments: tuple[Any, ...], out: Tensor) -> None:
-    ctx.save_for_backward(*arguments[:6])
-    ctx.options = arguments[6:]
+    arguments = QuantizedProblem(*arguments)
+    ctx.save_for_backward(*arguments[:6], *arguments[-4:])
+    ctx.options = arguments[6:-4]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Gradients pass straight through fp8's rounding of a. Nothing large is kept, so z is computed again."""
-    problem, needs = QuantizedProblem(*ctx.saved_tensors, *ctx.options), QuantizedProblem(*ctx.needs_input_grad)
-    if problem.wants_weight_gradient or needs.scales:
+    tensors = ctx.saved_tensors
+    problem, needs = QuantizedProblem(*tensors[:6], *ctx.options, *tensors[6:]), QuantizedProblem(*ctx.needs_input_grad)
+    if problem.wants_weight_gradient or needs.scales or needs.up_scales:
         _refuse_weight_gradient(problem.caller)
     wanted = NO_GRADIENTS._replace(a=needs.a, bias=needs.bias, alpha=needs.alpha, c=needs.c)
     with compat.autocast_off():
-        dense = problem.with_b(problem.dequantized().to(problem.a.dtype) if needs.a else None)
-        again = problem._replace(alpha=None, activation="none") if dense.needs_preactivation() else problem
-        kept = [] if problem.activation == "none" else [quantized_matmul(*again)]
+        dense = problem.dequantized(problem.a.dtype) if needs.a else problem.with_weights(lambda codes, _: codes)
+        linear = problem._replace(alpha=None, activation="none", up_codes=None, up_scales=None)
+        again = [linear] if dense.needs_preactivation() else [] if problem.activation == "none" else [problem]
+        if problem.up_codes is not None:
+            again.append(linear._replace(codes=problem.up_codes, scales=problem.up_scales, bias=None))  # type: ignore[arg-type]
+        kept = [quantized_matmul(*part) for part in again]
     forward = Forward(dense, kept, *Forward.describe(problem.a, problem.codes, problem.bias, problem.c))
     found = derivatives.gradients(forward, wanted, grad)
-    return tuple(getattr(found, name, None) for name in QuantizedProblem._fields)
+    return tuple(getattr(found, name, None) for name in QuantizedProblem._fields[: len(ctx.needs_input_grad)])
 
 
 def _refuse_weight_gradient(op: str) -> None:
@@ -246,7 +269,8 @@ def _in_standard_ops(problem: QuantizedProblem) -> Tensor:
 quantized_matmul = define(
     "quantized_matmul(Tensor a, Tensor codes, Tensor scales, Tensor? bias, Tensor? alpha, Tensor? c, str kind, "
     "int group_size, int n, bool wants_weight_gradient, str activation, float slope, float scale, float beta, "
-    "ScalarType? out_dtype, str caller) -> Tensor",
+    "ScalarType? out_dtype, str caller, Tensor? up_codes=None, Tensor? up_scales=None, Tensor? offsets=None, "
+    "Tensor? row_index=None) -> Tensor",
     _compute,
     _fake,
     spec=QuantizedProblem,
@@ -254,5 +278,5 @@ quantized_matmul = define(
     backward=_backward,
     autocast=_autocast,
     standard=_in_standard_ops,
-    flops=lambda problem: 2 * math.prod(_check(problem)) * problem.a.shape[-1],
+    flops=lambda problem: 2 * math.prod(_check(problem)) * problem.a.shape[-1] * (1 + (problem.up_codes is not None)),
 )

@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -126,13 +127,61 @@ def test_distance_from_the_unquantised_product(device, kind, limit):
     assert limit / 2 < relative_rms_error(ops.matmul(a, ops.quantize(b, kind)), reference(Problem(a, b))) < limit
 
 
-@pytest.mark.parametrize("kind", ["int4", "int8"])
+def extended_trial(device, kind, rows, n, k, ends=None, gated=False, **options):
+    """A function that runs and checks a gated product, or a grouped one whose groups have these ends."""
+    batch = () if ends is None else (len(ends),)
+    a, b, bias = Case(rows, 2 * n, k, BF16, b_batch=batch).build(device)[:3]
+    gate, up = (ops.quantize(half, kind, 64) for half in b.chunk(2, -1))
+    exact = Problem(round_to_fp8(a) if kind == "fp8" else a, gate.dequantize(), b_up=up.dequantize() if gated else None)
+    if ends is None:
+        exact, run = exact._replace(activation="silu"), partial(ops.matmul_gated_silu, a, gate, up)
+    else:
+        offsets = torch.tensor(ends, dtype=torch.int32, device=device)
+        options.update(offsets=offsets, bias=bias[:n] * torch.arange(len(ends), device=device)[:, None])
+        exact, run = (
+            exact._replace(**options),
+            partial(ops.grouped_matmul, a, gate, b_up=up if gated else None, **options),
+        )
+    expected = reference(exact)
+    bound = error_bound(exact, expected, tf32=kind == "fp8")
+    return lambda: assert_within(run(), expected, bound)
+
+
+ENDS = [5, 5, 6, 3, 41, 330]  # an empty group, one that runs backwards, and one of several tiles
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_gated_and_grouped(device, kind):
+    extended_trial(device, kind, 21, 72, 136, gated=True)()
+    for n in (128, 72):  # the second starts its matrices inside a strip
+        extended_trial(device, kind, 340, n, 136, ENDS)()
+    rows = torch.arange(-3, 337, device=device) % 31 - 1
+    extended_trial(device, kind, 29, 128, 200, ENDS, True, activation="gelu", row_index=rows, out_dtype=torch.float32)()
+    extended_trial(device, kind, 1, 72, 136, [1], True, activation="silu")()
+
+
+def test_gate_and_up_of_different_formats(device):
     a, b = Case(21, 72, 136, BF16, b_batch=(2,)).build(device)[:2]
-    gate, up = (ops.quantize(matrix, kind) for matrix in b)
+    gate, up = ops.quantize(b[0], "int4"), ops.quantize(b[1], "int8", 32)
     assert_gated(ops.matmul_gated_silu(a, gate, up), a, gate.dequantize(), up.dequantize())
-    stack, offsets = ops.quantize(b, kind), torch.tensor([5, 21], dtype=torch.int32, device=device)
-    assert torch.equal(ops.grouped_matmul(a, stack, offsets), ops.grouped_matmul(a, stack.dequantize(), offsets))
+    stack, offsets = ops.quantize(b[:1], "int4"), torch.tensor([21], dtype=torch.int32, device=device)
+    assert_gated(ops.grouped_matmul(a, stack, offsets, activation="silu", b_up=b[1:]), a, gate.dequantize(), b[1])
+
+
+def test_gradients_of_a_grouped_product(device):
+    a, b, bias = Case(21, 64, 136, BF16, b_batch=(2,)).build(device)[:3]
+    weight = ops.quantize(b, "int4")
+
+    def experts(w, a, bias):
+        offsets, rows = (
+            torch.tensor([5, 30], dtype=torch.int32, device=a.device),
+            torch.arange(33, device=a.device) // 2,
+        )
+        return ops.grouped_matmul(a, w, offsets, bias, activation="silu", b_up=w, row_index=rows)
+
+    assert_gradients_close(partial(experts, weight), partial(experts, weight.dequantize().cpu().double()), (a, bias))
+    with pytest.raises(ValueError, match=r"offsets must have shape \[2\]"):
+        ops.grouped_matmul(a, weight, torch.tensor([5], dtype=torch.int32, device=device))
 
 
 def test_float32_and_autocast(device, monkeypatch):
@@ -227,6 +276,21 @@ def test_every_plan(hopper, kind, dtype):
                 trial.check()
     family = "quantized_fp8" if kind == "fp8" else "quantized_integer"
     assert kernels == {name for name in planner.kernel_names() if family in name}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_plan_of_gated_and_grouped_products(hopper, kind):
+    for check in (
+        extended_trial(hopper, kind, 300, 328, 1096, gated=True),
+        extended_trial(hopper, kind, 340, 384, 1096, ENDS, True, activation="silu"),
+        extended_trial(hopper, kind, 3, 128, 2120, [0, 0, 2, 2]),  # few enough tiles to share out K
+    ):
+        check()
+        for plan in list(plans_with_each_option()):
+            with planner.force_plan(plan):
+                torch.full((340, 384), torch.nan, device=hopper)
+                check()
 
 
 @pytest.mark.cuda

@@ -1,7 +1,7 @@
 // Gated and grouped products, and the parts of their backward passes that no dense product covers.
 #include "../gradients_abi.h"
 #include "folding.h"
-#include "predicates.h"
+#include "grouping.h"
 
 namespace fusedops::binding {
 namespace {
@@ -84,19 +84,17 @@ std::array<Tensor, 3> grouped_matmul(const Tensor& a, const Tensor& b, const Ten
   if (!is_index(offsets, aoti_torch_dtype_int32(), device) || offsets.size(0) != groups) return {};
   if (groups < 1 || groups > INT32_MAX || (b_up && !is_like(b_up, b))) return {};
   if (row_index && !is_index(row_index, aoti_torch_dtype_int64(), device)) return {};
-  MatmulProblem problem{1, (row_index ? row_index : a).size(0), n, a.size(1), matrix_of(a), matrix_of(b)};
+  const auto bias_vector = grouped_bias(bias, a, groups, n);
+  if (!bias_vector) return {};
+  MatmulProblem problem{1, (row_index ? row_index : a).size(0), n, a.size(1), grouped_rows(a, offsets), matrix_of(b)};
   problem.epilogue.activation = static_cast<Activation>(activation);
+  problem.epilogue.bias = *bias_vector;
   problem.allow_tf32 = allow_tf32;
-  if (!a.data) problem.a.data = offsets.data;  // a gather from no rows reads nothing, but null would mean no operand
-  if (bias) {
-    if (!is_term(bias, a)) return {};
-    if (bias.dim < 1 || bias.dim > 2 || bias.size(-1) != n || (bias.dim == 2 && bias.size(0) != groups)) return {};
-    problem.epilogue.bias = {bias.data, bias.stride(-1), broadcast_stride(bias, 1), *bias.dtype};
-  }
+  MatmulExtension extension = grouping_of(a, offsets, row_index);
+  extension.b_up = matrix_of(b_up);
   const Call call(device);
   Products products(call, {problem.m, n}, float32_out ? DType::kFloat32 : *a.dtype, bool(b_up), keep);
-  products.run(problem, {matrix_of(b_up), nullptr, static_cast<const int32_t*>(offsets.data),
-                         static_cast<int32_t>(groups), static_cast<const int64_t*>(row_index.data), a.size(0)});
+  products.run(problem, extension);
   return std::move(products.results);
 }
 

@@ -9,8 +9,8 @@ namespace fusedops::hopper {
 constexpr int kCopierThreads = 64;
 
 template <typename Mainloop, typename S = typename Mainloop::Shape>
-__device__ __forceinline__ void copy_a(const Job& job, const Schedule& schedule, const OperandCopy& copy,
-                                       Ring<Mainloop> ring, int copier) {
+__device__ __forceinline__ void copy_a(const Job& job, const Schedule& schedule, const Slabs& copy, Ring<Mainloop> ring,
+                                       int copier) {
   const Operand& a = job.a;
   const int lane = threadIdx.x % 32, element = size_of(a.dtype), block_k = copy.block_k;
   const int64_t pitch = (copy.col_dense ? a.col_stride : a.row_stride) * element;

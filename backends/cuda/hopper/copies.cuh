@@ -27,7 +27,9 @@ struct StageFill {
 class BoxCursor {
  public:
   __device__ BoxCursor(const OperandCopy& copy, int slab, bool to_pair, int rank)
-      : map_(&copy.map),
+      : BoxCursor(copy, copy.map, slab, to_pair, rank) {}
+  __device__ BoxCursor(const Slabs& copy, const CUtensorMap& map, int slab, bool to_pair, int rank)
+      : map_(&map),
         exists_(slab < copy.slabs),
         to_pair_(to_pair),
         read_once_(copy.read_once),

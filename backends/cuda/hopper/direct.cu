@@ -10,27 +10,29 @@ struct Direct {
   using Shape = S;
   struct Scales {};
   struct Operands {
-    OperandCopy a, b, up;  // `up` has no slabs unless the product is gated
-    int prefetch_blocks;
+    Slabs a, b;
+    int prefetch_blocks, sides;  // the up matrix of a gated product is a third side, laid out as B is
+    CUtensorMap maps[3];
   };
   static constexpr int kABytes = S::kRows * 128, kBBytes = S::kCols * 128;
 
   static __device__ void prefetch_maps(const Operands& operands, const Job& job) {
-    if (is_aligned(job.a.layout)) prefetch_tensormap(operands.a.map);
-    prefetch_tensormap(operands.b.map);
+    if (!S::kHasCopiers || is_aligned(job.a.layout)) prefetch_tensormap(operands.maps[0]);
+    prefetch_tensormap(operands.maps[1]);
   }
 
-  // Eight lanes have the slabs of A, eight those of B, and the rest those of the up matrix.
+  // Eight lanes have the slabs of each side.
   struct Producer {
-    const int side = min(threadIdx.x % 32 / 8, 2);
-    const bool is_a = side == 0;
+    const int side = threadIdx.x % 32 / 8;
+    const bool is_a = side == 0, loads;
     const int a_bytes, b_bytes;
     BoxCursor box;
 
     __device__ Producer(const Operands& operands, const Job&, bool to_pair, int rank)
-        : a_bytes(operands.a.bytes),
-          b_bytes(operands.b.bytes + operands.up.bytes),
-          box((&operands.a)[side], threadIdx.x % 32 - 8 * side, to_pair && !is_a, rank) {}
+        : loads(side < operands.sides),
+          a_bytes(operands.a.bytes),
+          b_bytes(operands.b.bytes * (operands.sides - 1)),
+          box(is_a ? operands.a : operands.b, operands.maps[min(side, 2)], threadIdx.x % 8, to_pair && !is_a, rank) {}
 
     __device__ void start(const Tile& tile) {
       box.start(is_a ? tile.row : tile.col, tile.first_block, is_a ? tile.batch : tile.b_batch, tile.first_k);
@@ -38,7 +40,7 @@ struct Direct {
 
     __device__ __forceinline__ void fill(const StageFill& to) {
       to.expect((to.skip_a ? 0 : a_bytes) + (to.skip_b ? 0 : b_bytes));
-      box.copy(!(is_a ? to.skip_a : to.skip_b), to, is_a ? to.a : to.b + side / 2 * kBBytes / 2);
+      box.copy(loads & !(is_a ? to.skip_a : to.skip_b), to, is_a ? to.a : to.b + side / 2 * kBBytes / 2);
     }
   };
 
@@ -145,19 +147,19 @@ struct Direct {
 
 template <typename S>
 Status launch_direct(const Launch& launch, const Job& job, const Plan& plan) {
-  Params<Direct<S>> params{};
+  Params<Direct<S>> params;
   auto& operands = params.operands;
   const int k = 128 / size_of(job.a.dtype), cols = S::kCols / (job.b.up ? 2 : 1);
+  operands.sides = job.b.up ? 3 : 2;
   operands.prefetch_blocks = S::kCols <= 64 ? 8 : S::kBlocksPerSm > 1 ? 4 : 2;
-  const int64_t row_tiles = ceil_div(job.a.extent, S::kRows * (groups_along_rows(job) ? job.groups : 1));
-  const OperandTile a{S::kRows, k, 1, ceil_div(job.b.extent, cols), /*may_be_stale=*/true};
-  const OperandTile b{cols, k, plan.multicast, row_tiles, /*may_be_stale=*/true};
-  FUSEDOPS_TRY(encode_operand(operands.a, job.a, job, a));
-  FUSEDOPS_TRY(encode_operand(operands.b, job.b, job, b));
+  const OperandTile a{S::kRows, k, 1, readers_of_a(job, cols), /*may_be_stale=*/true};
+  const OperandTile b{cols, k, plan.multicast, readers_of_b(job, S::kRows), /*may_be_stale=*/true};
+  FUSEDOPS_TRY(encode_operand(operands.a, operands.maps[0], job.a, job, a));
+  FUSEDOPS_TRY(encode_operand(operands.b, operands.maps[1], job.b, job, b));
   if (job.b.up) {
     Operand up = job.b;
     up.data = up.up;
-    FUSEDOPS_TRY(encode_operand(operands.up, up, job, b));
+    FUSEDOPS_TRY(encode_operand(operands.b, operands.maps[2], up, job, b));
   }
   return launch_gemm(launch, job, plan, k, params);
 }
@@ -169,7 +171,9 @@ namespace fusedops {
 
 Status launch_hopper(const Launch& launch, const Job& job, const Plan& plan) {
   return with_kernel<Family::kHopper>(plan.kernel, [&](auto index) {
-    return hopper::launch_direct<hopper::TileShape<decltype(index)::value>>(launch, job, plan);
+    constexpr int kIndex = decltype(index)::value;
+    return hopper::launch_direct<hopper::TileShape<kIndex, kKernels[kIndex].cols <= 128 ? 216 : 232>>(launch, job,
+                                                                                                      plan);
   });
 }
 

@@ -12,6 +12,7 @@ class WarpEpilogue {
   using Accumulators = typename S::Accumulators;
   static constexpr int kWidth = S::kCols < 32 ? S::kCols : 32;  // of a step of the general epilogue
   static constexpr int kCount = kWidth / 2, kStepsPerBlock = S::kCols / kWidth, kSteps = S::kBlocks * kStepsPerBlock;
+  static constexpr bool kMayReadUp = needs_of(S::kSpec.family).up_from_memory;
 
  public:
   __device__ WarpEpilogue(const Job& job, const Output& output, const Consumer<Mainloop>& consumer)
@@ -69,7 +70,8 @@ class WarpEpilogue {
         for_each_by_column<kCount>(vectors + col, body);
       };
       const auto fetch_up = [&](float (&up)[kCount]) { pick<0, kSteps>(up, acc, step + kStepsPerBlock / 2); };
-      const auto store = [&](const float (&values)[kCount], int part) {
+      const auto store = [&](float (&values)[kCount], int part) {
+        if (kMayReadUp && job_.up_in_memory) multiply_by_up(job_.epilogue.out, patch, values);
         if constexpr (S::kBuffers > 0) {
           if (output_.staged) {
             with_element_type(job_.epilogue.out.dtype, [&](auto type) {
@@ -116,7 +118,7 @@ class WarpEpilogue {
                                  std::conditional_t<kType == DType::kFloat16, __half, __nv_bfloat16>>;
     if constexpr (has_unrolled(kForm, S::kSpec, sizeof(T))) {
       if constexpr (kForm.store == Store::kTransposed) {
-        run_transposed<T, kForm.activation>(acc, own, vectors);
+        run_transposed<T, kForm.activation, kForm.reads_up>(acc, own, vectors);
       } else {
         run_staged<T, kCase / 3>(acc, own, vectors);
       }
@@ -180,7 +182,7 @@ class WarpEpilogue {
     if (kBulk && S::kBuffers > 1) send();
   }
 
-  template <typename T, Activation kActivation>
+  template <typename T, Activation kActivation, bool kReadsUp>
   __device__ __forceinline__ void run_transposed(const Accumulators& acc, const Window& own, const BiasAlpha* vectors) {
     constexpr int kRunCols = S::kCols < 64 ? S::kCols : 64;
     const Epilogue& epilogue = job_.epilogue;
@@ -196,6 +198,7 @@ class WarpEpilogue {
           v[i] =
               activate<kActivation, T>(scale_and_bias(epilogue, acc[block][col / 2 + i], bias_alpha), bias_alpha.slope);
         });
+        if constexpr (kReadsUp) multiply_by_up(out, lane_patch<kRunCols>(at), v);
         if constexpr (sizeof(T) == 4) {
           lane_patch<kRunCols>(at).walk(out, static_cast<T*>(out.data),
                                         [&](int i, T* target, bool exists) { store_if(exists, target, v[i]); });
@@ -204,6 +207,12 @@ class WarpEpilogue {
         }
       }
     }
+  }
+
+  template <typename Patch>
+  __device__ __forceinline__ void multiply_by_up(const Matrix& out, const Patch& patch,
+                                                 float (&v)[Patch::kCount]) const {
+    patch.walk(out, job_.up_in_memory, [&](int i, const float* up, bool exists) { v[i] *= load_if(exists, up); });
   }
 
   // The lanes trade values until each has four rows of one column, so that every store fills whole sectors.

@@ -19,8 +19,8 @@ namespace fusedops::hopper {
 // A warp waits over 100 cycles for each 64 bytes of these that it is the first to read, one after another.
 template <typename Mainloop>
 struct Params {
-  Schedule schedule;
   Staging staging;
+  Schedule schedule;
   int pieces;  // see ClusterJoin
   Fixup fixup;
   Job job;

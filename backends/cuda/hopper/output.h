@@ -34,6 +34,7 @@ inline void store_by_group_ends(Job& job) {
     *data = by_group_ends(matrix, job.a.extent).data;
   }
   for (Matrix* matrix : {&epilogue.out, &epilogue.c}) *matrix = by_group_ends(*matrix, job.a.extent);
+  if (job.up_in_memory) job.up_in_memory -= job.a.extent * epilogue.out.row_stride;
 }
 
 template <typename S>
@@ -41,8 +42,9 @@ Status encode_output(Output& output, const Job& job, const Plan& plan) {
   const Epilogue& epilogue = job.epilogue;
   output.staged = S::kBuffers > 0 && !is_col_dense(job.out_layout);
   output.bulk = output.staged && job.out_layout == Layout::kRow;
-  const Unrolled wanted{epilogue.activation, store_for(job.out_layout), job.vectors_along_rows,
-                        epilogue.preactivation != nullptr, job.b.up != nullptr};
+  const Unrolled wanted{epilogue.activation,    store_for(job.out_layout),
+                        job.vectors_along_rows, epilogue.preactivation != nullptr,
+                        job.b.up != nullptr,    job.up_in_memory != nullptr};
   output.unrolled =
       epilogue.c.data ? -1 : find_unrolled(wanted, S::kSpec, job.out_layout, job.a.extent, size_of(epilogue.out.dtype));
   output.whole_tiles = wanted.store != Store::kCopied;

@@ -9,10 +9,10 @@
 namespace fusedops::hopper {
 
 // A consumer is a warpgroup that multiplies. It owns kBlocks blocks of 64 rows, each warp 16 rows of every block.
-template <int kIndex>
+// `kRegisters` is what a thread of each of two consumers needs.
+template <int kIndex, int kRegisters = 232>
 struct TileShape {
   static constexpr KernelSpec kSpec = kKernels[kIndex];
-  static constexpr Family kFamily = kSpec.family;
   static constexpr int kRows = kSpec.rows, kCols = kSpec.cols, kStages = kSpec.stages;
   static constexpr int kConsumers = kSpec.consumers, kBuffers = kSpec.buffers;
   static constexpr bool kPingPong = kSpec.pingpong, kHasCopiers = has_copiers(kSpec);
@@ -24,9 +24,7 @@ struct TileShape {
   static constexpr int kThreads = kConsumers * 128 + (kConsumers > 1 ? 128 : 64);
   static constexpr int kBlocksPerSm = blocks_per_sm(kSpec);
   // Registers of a thread once the producers have handed theirs over.
-  static constexpr int kConsumerRegisters = kConsumers > 2                               ? 160
-                                            : kFamily == Family::kHopper && kCols <= 128 ? 216
-                                                                                         : 232;
+  static constexpr int kConsumerRegisters = kConsumers > 2 ? 160 : kRegisters;
   static constexpr int kProducerRegisters = (kConsumers > 2 ? 512 : 504) - kConsumers * kConsumerRegisters;
   using Accumulators = float[kBlocks][kCols / 2];
 };

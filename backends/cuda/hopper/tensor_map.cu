@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "../../common/numeric.cuh"
-
 namespace fusedops::hopper {
 namespace {
 
@@ -42,7 +40,7 @@ Status encode_map(CUtensorMap& map, const Matrix& matrix, int64_t count, int64_t
   return result == CUDA_SUCCESS ? nullptr : "the CUDA driver refused a tensor map";
 }
 
-Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, const OperandTile& tile) {
+Status encode_operand(Slabs& copy, CUtensorMap& map, const Operand& operand, const Job& job, const OperandTile& tile) {
   const int element = size_of(operand.dtype);
   const bool col_dense = copy.col_dense = is_col_dense(operand.layout);
   const int extent =
@@ -64,7 +62,7 @@ Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job,
   if (job.groups_along_k) matrix.batch_stride = matrix.row_stride, count = outer;
   copy.batched = count > 1;
   if (!is_aligned(operand.layout)) return nullptr;
-  return encode_map(copy.map, matrix, count, outer, inner, box_rows / tile.parts, 128, job.tf32);
+  return encode_map(map, matrix, count, outer, inner, box_rows / tile.parts, 128, job.tf32);
 }
 
 }  // namespace fusedops::hopper

@@ -3,18 +3,22 @@
 
 #include <cuda.h>
 
+#include "../../common/numeric.cuh"
 #include "../job.h"
 
 namespace fusedops::hopper {
 
 // How a tile of an operand reaches shared memory: as slabs of swizzled 128-byte rows, side by side along the
 // operand's dense axis. A gated operand's second half comes from the up matrix.
-struct OperandCopy {
-  CUtensorMap map;
+struct Slabs {
   int slabs;  // of one matrix
   int slab_width, slab_rows, block_k;
   int bytes;  // that the copies bring to a stage
   bool col_dense, batched, read_once;
+};
+
+struct OperandCopy : Slabs {
+  CUtensorMap map;
 };
 
 // Boxes of `box_rows` rows of `box_bytes` (64 or 128) from matrices [count, outer, inner] that are dense along inner.
@@ -32,7 +36,19 @@ struct OperandTile {
   bool may_be_stale;
 };
 
+// Groups are taken to be of equal size.
+inline int64_t readers_of_a(const Job& job, int tile_cols) {
+  return ceil_div(job.b.extent, int64_t{tile_cols} * (job.offsets && job.swapped ? job.groups : 1));
+}
+inline int64_t readers_of_b(const Job& job, int tile_rows) {
+  return ceil_div(job.a.extent, int64_t{tile_rows} * (groups_along_rows(job) ? job.groups : 1));
+}
+
 // An unaligned operand gets no map, only its slabs.
-Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, const OperandTile& tile);
+Status encode_operand(Slabs& copy, CUtensorMap& map, const Operand& operand, const Job& job, const OperandTile& tile);
+
+inline Status encode_operand(OperandCopy& copy, const Operand& operand, const Job& job, const OperandTile& tile) {
+  return encode_operand(copy, copy.map, operand, job, tile);
+}
 
 }  // namespace fusedops::hopper

@@ -23,10 +23,12 @@ struct Unrolled {
   Activation activation;
   Store store;
   bool vectors_along_rows = false, saves_preactivation = false, gated = false;
+  bool reads_up = false;  // see Job::up_in_memory
 
   constexpr bool operator==(const Unrolled& other) const {
     return activation == other.activation && store == other.store && gated == other.gated &&
-           saves_preactivation == other.saves_preactivation && vectors_along_rows == other.vectors_along_rows;
+           reads_up == other.reads_up && saves_preactivation == other.saves_preactivation &&
+           vectors_along_rows == other.vectors_along_rows;
   }
 };
 
@@ -41,21 +43,41 @@ inline constexpr Unrolled kUnrolled[] = {{Activation::kPRelu, Store::kBulk},
                                          {Activation::kGelu, Store::kBulk},
                                          {Activation::kGelu, Store::kBulk, false, true},
                                          {Activation::kSilu, Store::kBulk, false, false, true},
-                                         {Activation::kSilu, Store::kBulk, false, true, true}};
+                                         {Activation::kSilu, Store::kBulk, false, true, true},
+                                         {Activation::kSilu, Store::kTransposed, true, false, false, true}};
 constexpr int kUnrolledCount = std::size(kUnrolled);
+
+// What a family's products ask of its epilogues.
+struct EpilogueNeeds {
+  bool half_results, preactivation;
+  bool up_from_memory;  // a gated product is two launches
+  bool on_coop;         // it has no ping-pong kernel to take the heavier epilogues
+};
+
+constexpr EpilogueNeeds needs_of(Family family) {
+  switch (family) {
+    case Family::kHopper:
+      return {true, true, false, false};
+    case Family::kHopperSplit:
+      return {false, true, false, true};
+    default:  // packed weights
+      return {true, false, true, true};
+  }
+}
 
 // Each costs build time, so a kernel has only those that repay it.
 constexpr bool has_unrolled(const Unrolled& form, const KernelSpec& spec, int out_bytes) {
-  if (spec.family == Family::kHopperSplit && out_bytes == 2) return false;  // it never has such results
-  if (form.store == Store::kTransposed) return true;
-  if (is_quantized(spec) && form.saves_preactivation) return false;
+  const EpilogueNeeds needs = needs_of(spec.family);
+  if ((out_bytes == 2 && !needs.half_results) || (form.saves_preactivation && !needs.preactivation)) return false;
+  if (needs.up_from_memory ? form.gated : form.reads_up) return false;
+  if (form.store == Store::kTransposed) return !form.reads_up || (spec.buffers == 0 && out_bytes == 2);
   if (spec.cols < 64 || spec.buffers == 0 || (form.gated && !can_gate(spec.cols))) return false;
   if (form.store == Store::kCopied && spec.consumers > 2) return false;  // too few registers are left
-  if (form.vectors_along_rows) return spec.cols == 128 && (spec.pingpong || spec.family == Family::kHopperSplit);
+  if (form.vectors_along_rows) return spec.cols == 128 && (spec.pingpong || needs.on_coop);
   if (form.activation == Activation::kPRelu && !form.saves_preactivation) return true;
   const bool long_formula = out_bytes == 4 && (form.activation == Activation::kGelu || form.gated);
-  const bool may_be_coop = spec.family != Family::kHopper ||
-                           (spec.cols == 256 && (form.activation == Activation::kPRelu || !form.saves_preactivation));
+  const bool may_be_coop =
+      needs.on_coop || (spec.cols == 256 && (form.activation == Activation::kPRelu || !form.saves_preactivation));
   return spec.consumers == 2 && spec.cols >= 128 && (spec.pingpong || may_be_coop) &&
          (out_bytes == 2 || spec.cols == 128) && !long_formula;
 }

@@ -37,7 +37,7 @@ double scratch_limit(const AnyMapping& m) {
 }
 
 bool within_limits(const Mapping& m, const Card& card) {
-  const double groups = m.signature.grouped() ? m.signature.batch * m.col_tiles : 0;
+  const double groups = m.signature.grouped() ? m.signature.batch * (m.plan.swap ? m.row_tiles : m.col_tiles) : 0;
   return (m.tiles + groups) * m.parts < kMaxUnits && m.presplit_bytes() / 4096 < kMaxUnits &&
          m.scratch_bytes(card) <= scratch_limit(m);
 }
@@ -50,10 +50,10 @@ int clusters_at_once(int size, const Card& card) {
 // Ways to share out K, as (split, slices), when the tiles alone leave multiprocessors idle.
 std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& card) {
   std::vector<std::pair<int, int>> cuts = {{1, 1}};
-  if (whole.signature.grouped() || whole.spec.pingpong) return cuts;
+  if ((whole.signature.grouped() && !whole.signature.quantized()) || whole.spec.pingpong) return cuts;
   const double room = card.multiprocessors * blocks_per_sm(whole.spec) / whole.tiles;
   const int most = std::min(room, whole.blocks / (uses_tma(whole.spec) ? 1 : 2));
-  const bool clusters = uses_tma(whole.spec) && whole.plan.multicast == 1 && !whole.signature.has_offsets();
+  const bool clusters = uses_tma(whole.spec) && whole.plan.multicast == 1 && whole.signature.kind != Kind::kGroupedOuter;
   for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) {
     if (whole.tiles <= clusters_at_once(split, card) * blocks_per_sm(whole.spec)) cuts.emplace_back(split, 1);
   }

@@ -21,19 +21,25 @@ struct Mapping {
   Layout b = plan.swap ? signature.a : transposed(signature.b);
   Layout out = plan.swap ? transposed(signature.out) : signature.out;
   double batch = signature.grouped() ? 1 : signature.batch;
-  double a_count = signature.grouped() ? 1 : plan.swap ? signature.count_of_b() : signature.count_of_a();
-  double b_count = (plan.swap ? signature.count_of_a() : signature.count_of_b()) * (signature.gated() ? 2 : 1);
+  double tokens_count = signature.grouped() ? 1 : signature.count_of_a();
+  double a_count = plan.swap ? signature.count_of_b() : tokens_count;
+  double b_count = (plan.swap ? tokens_count : signature.count_of_b()) * (signature.gated() ? 2 : 1);
 
   double a_bytes = a_count * rows * signature.k * signature.input_bytes();
   double b_bytes = b_count * cols * signature.k * signature.input_bytes();
   double out_bytes = batch * rows * cols * signature.output_bytes();
 
   // Groups are taken to be of equal size, give or take.
-  double row_tiles =
-      signature.grouped()
-          ? std::min(rows, std::max(std::ceil(rows / spec.rows + signature.batch / 2.0), double(signature.batch)))
-          : std::ceil(rows / (spec.rows * plan.multicast)) * plan.multicast;
-  double col_tiles = std::ceil(cols / (signature.gated() ? spec.cols / 2 : spec.cols));
+  double group_tiles(int unit) const {
+    const double m = signature.m, groups = signature.batch;
+    return std::min(m, std::max(std::ceil(m / unit + groups / 2), groups));
+  }
+  double row_tiles = signature.grouped() && !plan.swap
+                         ? group_tiles(spec.rows)
+                         : std::ceil(rows / (spec.rows * plan.multicast)) * plan.multicast;
+  double col_tiles = signature.grouped() && plan.swap
+                         ? group_tiles(spec.cols)
+                         : std::ceil(cols / (signature.gated() ? spec.cols / 2 : spec.cols));
   double tiles = batch * row_tiles * col_tiles;
   int block_bytes = signature.kind == Kind::kInt8 ? 2 * integer_block_k(spec.k_bytes / 2, 8) : spec.k_bytes;
   double blocks = std::ceil(double(signature.k) * signature.input_bytes() / block_bytes);  // of K

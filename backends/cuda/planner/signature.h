@@ -45,7 +45,7 @@ struct Signature {
   }
 
   bool gated() const { return kind == Kind::kGated || kind == Kind::kGroupedGated; }
-  bool grouped() const { return kind == Kind::kGrouped || kind == Kind::kGroupedGated; }
+  bool grouped() const { return kind == Kind::kGrouped || kind == Kind::kGroupedGated || (quantized() && batch > 1); }
   bool has_offsets() const { return grouped() || kind == Kind::kGroupedOuter; }
   bool quantized() const { return kind >= Kind::kInt4; }
   int64_t count_of_a() const { return a_is_shared ? 1 : batch; }

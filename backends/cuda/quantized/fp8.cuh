@@ -21,21 +21,22 @@ struct Fp8 {
   static_assert(S::kBlocks == 1 && !S::kPingPong && (!kSwapped || kStrips == 1));
 
   struct alignas(16) Scales {
-    float of_token[kTokens];
-    float of_step[kStrips][4];  // a step is 32 of K
-    float of_column[kColumns];  // only in a tile's last stage
+    float of_token[kTokens + 4];  // from a multiple of four on, which a group's first token need not be
+    float of_step[kStrips][4];    // a step is 32 of K
+    float of_column[kColumns];    // only in a tile's last stage
   };
   struct Operands {
-    OperandCopy a, b;  // they count pairs of codes
+    Slabs a, b;  // they count pairs of codes
     Fp8Rows tokens;
     const float* weight_scales;
     int strips, steps;  // of the whole weight
-    int prefetch_blocks;
+    int columns_per_matrix, prefetch_blocks;
     bool short_groups;
+    CUtensorMap maps[2];
   };
 
   static __device__ void prefetch_maps(const Operands& operands, const Job&) {
-    prefetch_tensormap(operands.a.map), prefetch_tensormap(operands.b.map);
+    prefetch_tensormap(operands.maps[0]), prefetch_tensormap(operands.maps[1]);
   }
 
   // What is not loaded belongs to results that are never stored.
@@ -49,14 +50,16 @@ struct Fp8 {
     const float* source;
 
     __device__ Producer(const Operands& operands, const Job&, bool to_pair, int rank)
-        : operands(operands), box(lane ? operands.b : operands.a, lane / 2, to_pair && lane, rank) {}
+        : operands(operands),
+          box(lane ? operands.b : operands.a, operands.maps[lane > 0], lane / 2, to_pair && lane, rank) {}
 
     __device__ void start(const Tile& tile) {
-      const int row = tile.row, col = tile.col, token = kSwapped ? col : row,
-                first_strip = (kSwapped ? row : col) / kStrip;
+      const int before = tile.b_batch * operands.columns_per_matrix;  // the matrices of a stack lie side by side
+      const int row = tile.row + (kSwapped ? before : 0), col = tile.col + (kSwapped ? 0 : before);
+      const int token = (kSwapped ? col : row) & ~3, first_strip = (kSwapped ? row : col) / kStrip;
       box.start(lane ? col : row, tile.first_block, 0);
       blocks_left = tile.blocks;
-      token_bytes = min(kTokens, max(operands.tokens.padded_rows - token, 0)) * 4;
+      token_bytes = min(kTokens + 4, max(operands.tokens.padded_rows - token, 0)) * 4;
       strips = min(kStrips, operands.strips - first_strip);
       source = has_tokens ? operands.tokens.scales + int64_t{tile.first_block} * operands.tokens.padded_rows + token
                           : operands.weight_scales + int64_t{first_strip + strip} * (operands.steps + kStrip) +
@@ -92,7 +95,7 @@ struct Fp8 {
   // Adds the product of kSteps steps, from step `first` of the stage on.
   template <int kSteps>
   static __device__ __forceinline__ void add_group(const Consumer<Fp8>& consumer, uint32_t stage, int first,
-                                                   const Scales& scales, float (&acc)[S::kCols / 2]) {
+                                                   const Scales& scales, int skew, float (&acc)[S::kCols / 2]) {
     const uint64_t a = smem_descriptor(stage + consumer.warpgroup_row() * 128) + first * kDescriptorStep<false>;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
@@ -107,8 +110,8 @@ struct Fp8 {
       wgmma_commit();
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
-        factors[i] =
-            scales.of_token[kSwapped ? col_of(consumer, i) : row_of(consumer, i)] * scales.of_step[strip][first];
+        factors[i] = scales.of_token[skew + (kSwapped ? col_of(consumer, i) : row_of(consumer, i))] *
+                     scales.of_step[strip][first];
       }
       wgmma_wait<0>();
       pin(product);
@@ -120,6 +123,7 @@ struct Fp8 {
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job&, Consumer<Fp8>& consumer,
                                                   const Tile& tile, typename S::Accumulators& all_acc) {
     int blocks = tile.blocks;
+    const int skew = (kSwapped ? tile.col : tile.row) & 3;
     float (&acc)[S::kCols / 2] = all_acc[0];
     const auto finish_block = [&] {
       __syncwarp();
@@ -139,10 +143,11 @@ struct Fp8 {
     if (operands.short_groups) {
       for_each_block([&](uint32_t stage, const Scales& scales) {
 #pragma unroll 1
-        for (int step = 0; step < 4; ++step) add_group<1>(consumer, stage, step, scales, acc);
+        for (int step = 0; step < 4; ++step) add_group<1>(consumer, stage, step, scales, skew, acc);
       });
     } else {
-      for_each_block([&](uint32_t stage, const Scales& scales) { add_group<4>(consumer, stage, 0, scales, acc); });
+      for_each_block(
+          [&](uint32_t stage, const Scales& scales) { add_group<4>(consumer, stage, 0, scales, skew, acc); });
     }
     const float* column_scales = consumer.shared.scales[consumer.stage].of_column;
 #pragma unroll
@@ -151,12 +156,14 @@ struct Fp8 {
     finish_block();
   }
 
-  static Status launch(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight) {
+  static Status launch(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight,
+                       const Fp8Rows& tokens) {
     const Operand &input = kSwapped ? job.b : job.a, &columns = kSwapped ? job.a : job.b;
-    const PackedSizes sizes(weight.encoding, weight.group_size, job.k, columns.extent);
+    const PackedSizes sizes(weight.encoding, weight.group_size, job.k, columns.count * columns.extent);
     Params<Fp8> params;
     Operands& operands = params.operands;
-    FUSEDOPS_TRY(quantize_to_fp8(launch, input, job.k, operands.tokens));
+    operands.tokens = tokens;
+    operands.columns_per_matrix = columns.extent;
     operands.weight_scales = reinterpret_cast<const float*>(weight.scales);
     operands.strips = sizes.strips;
     operands.steps = sizes.k / 32;
@@ -164,14 +171,15 @@ struct Fp8 {
     operands.short_groups = weight.group_size && weight.group_size < kFp8BlockK;
     Job pairs = job;
     pairs.k = sizes.k / 2;
-    const auto encode = [&](OperandCopy& copy, const Operand& side, const OperandTile& tile) {
-      void* codes = &side == &input ? operands.tokens.codes : const_cast<uint8_t*>(weight.codes);
-      return encode_operand(copy, {{codes, 0, pairs.k, 1, DType::kFloat16}, 1, side.extent, Layout::kRow}, pairs, tile);
+    const auto encode = [&](Slabs& slabs, CUtensorMap& map, const Operand& side, const OperandTile& tile) {
+      void* codes = &side == &input ? tokens.codes : const_cast<uint8_t*>(weight.codes);
+      const Operand matrix{{codes, 0, pairs.k, 1, DType::kFloat16}, 1, side.count * side.extent, Layout::kRow};
+      return encode_operand(slabs, map, matrix, pairs, tile);
     };
-    const int64_t row_tiles = ceil_div(job.a.extent, S::kRows), col_tiles = ceil_div(job.b.extent, S::kCols);
-    FUSEDOPS_TRY(encode(operands.a, job.a, {S::kRows, kFp8BlockK / 2, 1, col_tiles, /*may_be_stale=*/true}));
-    FUSEDOPS_TRY(
-        encode(operands.b, job.b, {S::kCols, kFp8BlockK / 2, plan.multicast, row_tiles, /*may_be_stale=*/true}));
+    const OperandTile a{S::kRows, kFp8BlockK / 2, 1, readers_of_a(job, S::kCols), /*may_be_stale=*/true};
+    const OperandTile b{S::kCols, kFp8BlockK / 2, plan.multicast, readers_of_b(job, S::kRows), /*may_be_stale=*/true};
+    FUSEDOPS_TRY(encode(operands.a, operands.maps[0], job.a, a));
+    FUSEDOPS_TRY(encode(operands.b, operands.maps[1], job.b, b));
     return launch_gemm(launch, job, plan, kFp8BlockK, params);
   }
 };

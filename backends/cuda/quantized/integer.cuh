@@ -23,14 +23,16 @@ struct Integer {
     uint2 of[kStrips][kInt4BlockK / 32][32];
   };
   struct Operands {
-    OperandCopy input;
+    Slabs input;
     const uint8_t *codes, *scales;
     int64_t strip_code_bytes, strip_scale_bytes;
+    int strips_per_matrix;  // of a stack
     int bits, group_shift;  // k >> group_shift is the group that k lies in
     int block_code_bytes, block_scale_bytes, prefetch_blocks;
+    CUtensorMap map;
   };
 
-  static __device__ void prefetch_maps(const Operands& operands, const Job&) { prefetch_tensormap(operands.input.map); }
+  static __device__ void prefetch_maps(const Operands& operands, const Job&) { prefetch_tensormap(operands.map); }
 
   // Stale codes past the end of K decode to finite values, and meet zeros of a. Stale rows and columns are not stored.
   // The first lanes have the slabs of a, and the last ones each strip's codes and scales.
@@ -43,12 +45,12 @@ struct Integer {
     const uint8_t* source;  // of the strip
 
     __device__ Producer(const Operands& operands, const Job&, bool to_pair, int rank)
-        : operands(operands), input(operands.input, threadIdx.x % 32, to_pair, rank) {}
+        : operands(operands), input(operands.input, operands.map, threadIdx.x % 32, to_pair, rank) {}
 
     __device__ void start(const Tile& tile) {
       input.start(tile.col, block = tile.first_block, 0);
       strips = kStrips == 1 ? 1 : min(kStrips, ceil_div(max(int(tile.row_end - tile.row), 0), 64));
-      const int64_t index = uint32_t(tile.row) / 64 + strip;
+      const int64_t index = tile.batch * operands.strips_per_matrix + uint32_t(tile.row) / 64 + strip;
       source = has_scales ? operands.scales + index * operands.strip_scale_bytes
                           : operands.codes + index * operands.strip_code_bytes;
     }
@@ -135,11 +137,12 @@ struct Integer {
 
   // The job is swapped: a is its B operand.
   static Status launch(const Launch& launch, const Job& job, const Plan& plan, const PackedWeight& weight) {
-    const PackedSizes sizes(weight.encoding, weight.group_size, job.k, job.a.extent);
+    const PackedSizes sizes(weight.encoding, weight.group_size, job.k, job.a.count * job.a.extent);
     Params<Integer> params;
     Operands& operands = params.operands;
     operands.codes = weight.codes;
     operands.scales = weight.scales;
+    operands.strips_per_matrix = sizes.strips / job.a.count;
     operands.strip_code_bytes = sizes.code_bytes / sizes.strips;
     operands.strip_scale_bytes = sizes.strip_scale_bytes;
     operands.bits = weight.encoding == Encoding::kInt4 ? 4 : 8;
@@ -149,7 +152,7 @@ struct Integer {
     operands.block_scale_bytes = std::max(k >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
     operands.prefetch_blocks = S::kConsumers == 1 ? 3 : 2;
     const OperandTile tile{S::kCols, k, plan.multicast, sizes.strips, /*may_be_stale=*/true};
-    FUSEDOPS_TRY(encode_operand(operands.input, job.b, job, tile));
+    FUSEDOPS_TRY(encode_operand(operands.input, operands.map, job.b, job, tile));
     return launch_gemm(launch, job, plan, k, params);
   }
 };
