@@ -1,7 +1,7 @@
 """The products in PyTorch's own ops: float32 or better, rounded once."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     a, b = widen(a), widen(b)
     if needs_chains:
         is_thin = min(a.shape[-2], b.shape[-1]) < 16  # BLAS then adds each term straight to the result
-        z = (_chains_at_once if is_thin else _chains_in_turn)(a, b, chain)
+        z = (_chains_at_once if is_thin and a.shape[:-2] == b.shape[:-2] else _chains_in_turn)(a, b, chain)
         return z if bias is None else z.add_(bias)
     if bias is not None and a.dim() == b.dim() == 2:
         return torch.addmm(bias.to(a.dtype), a, b)
@@ -92,19 +92,20 @@ def _chains_at_once(a: Tensor, b: Tensor, chain: int) -> Tensor:
         return _chains_at_once(b.mT, a.mT, chain).mT.contiguous()
     whole = a.shape[-1] // chain * chain
     a_chains, b_chains = a[..., :whole].unflatten(-1, (-1, chain)), b[..., :whole, :].unflatten(-2, (-1, chain))
-    # Unlike matmul, einsum does not copy an operand along the batch axes that it lacks.
-    z = torch.einsum("...mck,...ckn->...cmn", a_chains, b_chains).sum(-3)
+    z = (a_chains.transpose(-2, -3) @ b_chains).sum(-3)
     return z if whole == a.shape[-1] else z.add_(a[..., whole:] @ b[..., whole:, :])
 
 
 def _chains_in_turn(a: Tensor, b: Tensor, chain: int) -> Tensor:
     """Sums of 16 chains each, then the sum of those."""
+    # Unlike matmul, einsum does not copy an operand along the batch axes that it lacks.
+    multiply = torch.mm if a.dim() == b.dim() == 2 else partial(torch.einsum, "...mk,...kn->...mn")
 
     def span(a: Tensor, b: Tensor) -> Tensor:
         first, *others = zip(a.split(chain, -1), b.split(chain, -2), strict=True)
-        z = torch.matmul(*first)
+        z = multiply(*first)
         for left, right in others:
-            z = z.addmm_(left, right) if z.dim() == 2 else z.add_(left @ right)
+            z = z.addmm_(left, right) if z.dim() == 2 else z.add_(multiply(left, right))
         return z
 
     return reduce(Tensor.add_, map(span, a.split(16 * chain, -1), b.split(16 * chain, -2)))

@@ -4,7 +4,6 @@ import pytest
 import torch
 from llm_support import (
     DTYPES,
-    HALVES,
     assert_gradients_close,
     expected_and_bound,
     maker,
