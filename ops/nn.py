@@ -67,10 +67,11 @@ class _FusedLayer(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         layer, activation = submodules(self).values()
         # Pruning, an adapter or a user's hook may have changed either.
-        epilogue = epilogue_of(activation) if layers.rank_of(layer) and not is_watched(layer) else None
+        rank = layers.rank_of(layer)
+        epilogue = epilogue_of(activation) if rank and not is_watched(layer) else None
         out = None
-        if epilogue and _our_ops_take(input) and _our_ops_take(parameter(layer, "weight")):
-            out = pairs.fused(layer, input, epilogue, type(self).__name__)
+        if epilogue and _our_ops_take(input) and _our_ops_take(weight := parameter(layer, "weight")):
+            out = pairs.fused(input, layer, (rank, weight, epilogue), type(self).__name__)
         return self._activate(layer(input), activation) if out is None else out
 
     def _activate(self, z: Tensor, activation: nn.Module) -> Tensor:

@@ -183,9 +183,10 @@ def parameter(module: nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters else getattr(module, name)
 
 
-def is_stored(module: nn.Module, name: str) -> bool:
-    """False for a parametrised tensor, which is computed afresh, perhaps with effects, whenever it is read."""
-    return name in module._parameters or name in module.__dict__
+def stored(module: nn.Module, name: str) -> Any:
+    """The same, but None for a parametrised tensor, which is computed afresh, perhaps with effects, when it is read."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else module.__dict__.get(name)
 
 
 def submodules(module: nn.Module) -> dict[str, Any]:

@@ -6,22 +6,30 @@ import torch
 import torch.nn.functional as F  # noqa: F401 (TorchScript reads the originals' source among these names)
 from torch import Tensor
 
-from .._core.compat import is_autocast_on, parameter
+from .._core.compat import is_autocast_on
 from .._elementwise import prelu
 from . import host_time
-from .layers import NO_ACTIVATION, as_written, has_kernel_weight, is_plain, linear, prelu_pass_wins
+from .enable import OVERRIDES
+from .layers import NO_ACTIVATION, as_written, is_plain, kernel_weight, linear, output_width, prelu_pass_wins
 
 
 def linear_alone(self: Any, input: Tensor) -> Tensor:
     """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
     is_float32 = not is_autocast_on() and is_plain(input) and input.dtype is torch.float32
-    if is_float32 and prelu.has_kernel(input) and has_kernel_weight(self):
+    weight = kernel_weight(self) if is_float32 and prelu.has_kernel(input) else None
+    if weight is not None and not _trains_sooner_as_written(input, self, weight):
         try:
-            if not host_time.favours_linear_as_written(input, self):
-                return linear(input, self, NO_ACTIVATION, "Linear")
+            return linear(input, self, weight, NO_ACTIVATION, "Linear")
         except (TypeError, ValueError):  # the operands do not fit
             pass
     return as_written(self, input)
+
+
+def _trains_sooner_as_written(x: Tensor, layer: Any, weight: Tensor) -> bool:
+    """Under ops.enable(), PyTorch's layer reaches the same kernels."""
+    if not host_time.records_gradient(x, weight):
+        return False
+    return bool(OVERRIDES.requests) or host_time.is_small_product(x, output_width(layer, 2, weight))
 
 
 def conv1d_alone(self: Any, x: Tensor) -> Tensor:
@@ -29,12 +37,13 @@ def conv1d_alone(self: Any, x: Tensor) -> Tensor:
 
 
 def prelu_alone(self: Any, input: Tensor) -> Tensor:
-    if is_plain(input) and prelu_pass_wins(input) and input.dim() > 1 and has_kernel_weight(self):
-        weight = parameter(self, "weight")
-        dtype = torch.get_autocast_dtype("cuda") if is_autocast_on() else weight.dtype  # of PyTorch's result
-        if input.dtype is dtype and not host_time.favours_prelu_as_written(input):
-            try:
-                return prelu.operator(input, weight, None, 1, 0.0)
-            except (TypeError, ValueError):
-                pass
+    if host_time.favours_prelu_as_written(input) or not (is_plain(input) and prelu_pass_wins(input)):
+        return as_written(self, input)
+    weight = kernel_weight(self)
+    # Autocast would convert the input, which is then PyTorch's to do.
+    if weight is not None and input.dtype is (torch.get_autocast_dtype("cuda") if is_autocast_on() else weight.dtype):
+        try:
+            return prelu.operator(input, weight, None, 1, 0.0)
+        except (TypeError, ValueError):  # the operands do not fit, or x has no axis 1
+            pass
     return as_written(self, input)

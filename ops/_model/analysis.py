@@ -129,7 +129,8 @@ def layer_obstacle(layer: Any) -> str | None:
         return "its forward has been replaced"
     if is_watched(layer):
         return "it has hooks"
-    return None if layers.has_kernel_weight(layer) else "its weight is not a plain float32 or half-precision tensor"
+    is_usable = layers.kernel_weight(layer) is not None
+    return None if is_usable else "its weight is not a plain float32 or half-precision tensor"
 
 
 def can_run_alone(module: Any) -> bool:
@@ -137,7 +138,8 @@ def can_run_alone(module: Any) -> bool:
     is_prelu = original(type(module)) is nn.PReLU
     if not (is_prelu or layers.rank_of(module) == 2) or not _has_own_forward(module):
         return False
-    return layers.has_kernel_weight(module) and (is_prelu or module.weight.dtype is torch.float32)
+    weight = layers.kernel_weight(module)
+    return weight is not None and (is_prelu or weight.dtype is torch.float32)
 
 
 def _has_own_forward(module: nn.Module) -> bool:
@@ -155,7 +157,7 @@ def _epilogue_at(call: ast.Call | None, activation: Any) -> Epilogue | None:
 
 def _pair_obstacle(layer: Any, epilogue: Epilogue) -> str | None:
     rank = layers.rank_of(layer)
-    if not slopes_fit(epilogue[1], layer, rank):
+    if not slopes_fit(layer, (rank, layer.weight, epilogue), rank):
         return "its PReLU's slopes run along another axis"
     if rank > 2 and epilogue[0] != "prelu" and not layers.is_pointwise(layer):
         return "it is not 1x1 with no stride, groups or padding, and its activation is not a PReLU or LeakyReLU"

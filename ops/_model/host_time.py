@@ -1,72 +1,71 @@
 """When a call is better left as written, because the host and not the device would set its pace.
 
-Recording a gradient and casting for autocast cost more in Python than in PyTorch's own layers: about a tenth more for a
-layer, and twice as much for a 1x1 convolution. A compiler or a tracer never sees these rules.
+These rules are for plain eager calls on a GPU; a compiler or a tracer never meets them.
 """
 
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.compat import is_autocast_on, is_plain_eager, parameter
+from .._core.compat import is_autocast_on, is_plain_eager
 from .activations import Epilogue
-from .enable import OVERRIDES
-from .layers import is_pointwise, rank_of, widths
 
-# The time of PyTorch's forward pass on the device, from which it hides the host's work.
-SHORTEST_MICROSECONDS = 80.0
-
-# What PyTorch's kernels do in a microsecond on a large card.
-_FLOAT32_FLOP, _TENSOR_CORE_FLOP, _BYTES = 50e6, 600e6, 2.5e6
+# From about this many elements, the passes that fusing saves the device outlast the time that it adds on the host.
+FEWEST_ELEMENTS = 1 << 22
 
 _MOST_COORDINATES = 8
 _MOST_NODES = 16  # of the graph between them and the first layer: enough to scale, join and encode them
 
 
-def _records_gradient(x: Tensor, layer: Any) -> bool:
-    return torch.is_grad_enabled() and (x.requires_grad or parameter(layer, "weight").requires_grad)
+def favours_prelu_as_written(x: Any) -> bool:
+    """PyTorch's lone PReLU is one quick call."""
+    return is_plain_eager(x) and type(x) is Tensor and x.is_cuda and not x.is_nested and x.numel() < FEWEST_ELEMENTS
 
 
-def _microseconds(x: Tensor, layer: Any) -> float:
-    """Roughly: the product, then one write and one further pass over its result."""
-    inputs, outputs = widths(layer)
-    rows, element_bytes = x.numel() / (inputs or 1), 2 if is_autocast_on() else x.element_size()
-    rate = _FLOAT32_FLOP if element_bytes == 4 and rank_of(layer) <= 2 else _TENSOR_CORE_FLOP
-    return rows * (2 * parameter(layer, "weight").numel() / rate + 3 * outputs * element_bytes / _BYTES)
+def records_gradient(x: Tensor, weight: Tensor) -> bool:
+    """Whether autograd would record an eager call on a GPU, which costs more in Python than in PyTorch's layers."""
+    return torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad) and is_plain_eager(x) and x.is_cuda
 
 
-def favours_pair_as_written(x: Tensor, layer: Any, epilogue: Epilogue) -> bool:
-    is_cast, rank = is_autocast_on(), rank_of(layer)
-    if not (is_cast or _records_gradient(x, layer)) or not is_plain_eager(x) or not x.is_cuda:
+def _is_cast(x: Tensor) -> bool:
+    """The same for autocast's casts."""
+    return is_autocast_on() and is_plain_eager(x) and x.is_cuda
+
+
+def is_small_product(x: Tensor, width: int) -> bool:
+    """Whether a linear layer's kernels, forwards and backwards, take the device less time than their launch takes."""
+    is_float32 = x.dtype is torch.float32 and not is_autocast_on()
+    few_products = x.numel() * width < FEWEST_ELEMENTS * (512 if is_float32 else 4096)
+    return few_products and x.dim() > 0 and x.numel() * width < 4 * FEWEST_ELEMENTS * x.shape[-1]
+
+
+def favours_linear_as_written(x: Tensor, weight: Tensor, width: int, epilogue: Epilogue) -> bool:
+    if epilogue[1] is not None or epilogue[0] == "gelu_tanh":
+        return False  # PyTorch takes several kernels for these
+    return (_is_cast(x) or records_gradient(x, weight)) and is_small_product(x, width)
+
+
+def favours_convolution_as_written(x: Tensor, layer: Any, weight: Tensor, as_product: bool) -> bool:
+    """As a product it needs views, which cost more again."""
+    if not (records_gradient(x, weight) or (as_product and _is_cast(x))):
         return False
-    if rank == 2 and epilogue[1] is not None and not is_cast:
-        return False  # PyTorch's backward pass through a PReLU is as slow on the host
-    return _microseconds(x, layer) < SHORTEST_MICROSECONDS * (2 if rank > 2 and is_pointwise(layer) else 1)
+    return x.numel() * layer.out_channels < (4 if as_product else 1) * FEWEST_ELEMENTS * layer.in_channels
 
 
-def favours_linear_as_written(x: Tensor, layer: Any) -> bool:
-    if not _records_gradient(x, layer) or not is_plain_eager(x) or not x.is_cuda:
-        return False
-    # Under ops.enable(), PyTorch's layer reaches the same kernels.
-    return bool(OVERRIDES.requests) or _microseconds(x, layer) < SHORTEST_MICROSECONDS
+def expects_second_derivatives(x: Any) -> bool:
+    """Whether x comes, with no parameter on the way, from a few coordinates that want their gradient, as in a PINN.
 
-
-def favours_prelu_as_written(x: Tensor) -> bool:
-    """PyTorch's kernels, forwards and backwards, take about as long as a copy of 32 bytes for each element."""
-    return is_plain_eager(x) and x.is_cuda and 32 * x.numel() / _BYTES < SHORTEST_MICROSECONDS
-
-
-def favours_chain_as_written(x: Tensor) -> bool:
-    """Whether x comes from a few coordinates that want their gradient, as in a PINN.
-
-    The loss then holds a derivative of the chain. Differentiating that again takes ours far more host time.
+    The loss then holds a derivative of the layers, and differentiating that again takes ours far more host time.
     """
-    if not (is_plain_eager(x) and x.requires_grad and torch.is_grad_enabled() and x.is_cuda):
+    if not (torch.is_grad_enabled() and is_plain_eager(x) and type(x) is Tensor and x.requires_grad and x.is_cuda):
         return False
-    nodes, leaves = [x.grad_fn], [x] if x.is_leaf else []
-    for node in islice(filter(None, nodes), _MOST_NODES):  # the list grows as the walk goes
-        nodes += [following for following, _ in node.next_functions]
-        leaves += [node.variable] if hasattr(node, "variable") else []
-    return any(type(leaf) is Tensor and (leaf.dim() < 2 or leaf.shape[-1] <= _MOST_COORDINATES) for leaf in leaves)
+    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(x).node]
+    has_coordinates = False
+    for node in nodes:  # the list grows as the walk goes
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, torch.nn.Parameter) or len(nodes) > _MOST_NODES:
+            return False
+        has_coordinates |= leaf is not None and (leaf.dim() < 2 or leaf.shape[-1] <= _MOST_COORDINATES)
+        nodes += [following for following, _ in node.next_functions if following is not None]
+    return has_coordinates

@@ -7,18 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._core.autocast import cast_operand, cast_term
+from .._core.autocast import cast_operand
 from .._core.checks import FLOAT_DTYPES
 from .._core.compat import (
     TRACING_TENSORS,
     allows_tf32,
-    autocast_off,
     convolve_without_bias,
     is_autocast_on,
-    is_plain_eager,
-    is_stored,
-    is_watched,
     parameter,
+    stored,
 )
 from .._elementwise import prelu
 from .._matmul.bypass import bypass
@@ -56,25 +53,16 @@ def is_plain(x: Any) -> bool:
     return type(x) in _PLAIN_TENSORS and x.dtype in FLOAT_DTYPES and x.layout == torch.strided and not x.is_nested
 
 
-def has_kernel_weight(layer: Any) -> bool:
-    """Whether its weight is a plain tensor of a dtype that we have kernels for."""
-    if not is_stored(layer, "weight"):
-        return False
-    weight = parameter(layer, "weight")
-    return is_plain(weight) and weight.dtype is not torch.float64
+def kernel_weight(layer: Any) -> Tensor | None:
+    """Its weight, if that is a plain tensor of a dtype that we have kernels for."""
+    weight = stored(layer, "weight")
+    return weight if is_plain(weight) and weight.dtype is not torch.float64 else None
 
 
-def can_be_replaced(layer: Any) -> bool:
-    """Whether a call of the layer may be left out, and its product computed from its weight."""
-    return not is_watched(layer) and has_kernel_weight(layer)
-
-
-def widths(layer: Any) -> tuple[int, int]:
-    """The numbers of its input and output features."""
-    if rank_of(layer) > 2:
-        return layer.in_channels, layer.out_channels
-    shape = parameter(layer, "weight").shape
-    return (shape[-1], shape[0]) if isinstance(layer, nn.Linear) else shape
+def output_width(layer: Any, rank: int, weight: Tensor) -> int:
+    if rank > 2:
+        return layer.out_channels
+    return weight.shape[0 if isinstance(layer, nn.Linear) else 1]
 
 
 def is_pointwise(layer: Any) -> bool:
@@ -95,19 +83,11 @@ def is_left_to_cudnn(layer: Any) -> bool:
     return is_large and not torch.is_autocast_enabled("cuda") and (is_compiling() or allows_tf32("conv"))
 
 
-def linear(x: Tensor, layer: Any, epilogue: Epilogue, caller: str) -> Tensor:
-    weight = parameter(layer, "weight")
-    if is_autocast_on() and is_plain_eager(x, weight):  # the op would cast a view of the weight, which takes longer
-        x, weight = cast_operand(x), cast_operand(weight)
-        terms = cast_term(parameter(layer, "bias")), cast_term(epilogue[1])
-        with autocast_off():
-            return _product(x, layer, weight, *terms, epilogue, caller)
-    return _product(x, layer, weight, parameter(layer, "bias"), epilogue[1], epilogue, caller)
-
-
-def _product(x: Tensor, layer: Any, weight: Tensor, bias: Any, alpha: Any, epilogue: Epilogue, caller: str) -> Tensor:
-    activation, _, slope = epilogue
-    b = weight.t() if isinstance(layer, nn.Linear) else weight
+def linear(x: Tensor, layer: Any, weight: Tensor, epilogue: Epilogue, caller: str) -> Tensor:
+    activation, alpha, slope = epilogue
+    if is_autocast_on():  # the op would cast a view of the weight, which takes longer
+        weight = cast_operand(weight)
+    b, bias = weight.t() if isinstance(layer, nn.Linear) else weight, parameter(layer, "bias")
     if (out := bypass(caller, x, b, bias, alpha, activation, None, slope)) is not None:
         return out
     return product(Problem(x, b, bias, alpha, activation=activation, slope=slope, caller=caller))
@@ -136,9 +116,8 @@ def prelu_pass_wins(x: Tensor) -> bool:
     return not is_compiling() and prelu.has_kernel(x)
 
 
-def convolution_then_prelu(x: Tensor, layer: Any, epilogue: Epilogue) -> Tensor:
+def convolution_then_prelu(x: Tensor, layer: Any, rank: int, epilogue: Epilogue) -> Tensor:
     """PyTorch's convolution, whose bias would be a pass of its own, then one pass for bias and PReLU."""
-    rank = rank_of(layer)
     if layer.transposed:
         options = (layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation)
         z = _TRANSPOSED_CONVOLUTIONS[rank](x, parameter(layer, "weight"), None, *options)
@@ -158,6 +137,8 @@ def as_written(layer: Any, x: Any) -> Any:
     try:
         if isinstance(layer, nn.Linear):  # sooner than its forward, which repays the checks that led here
             return F.linear(x, parameter(layer, "weight"), parameter(layer, "bias"))
+        if isinstance(layer, nn.PReLU):
+            return F.prelu(x, parameter(layer, "weight"))
         return replaced_forward(type(layer))(layer, x)
     except RuntimeError as error:
         name_in(error, layer)

@@ -7,58 +7,87 @@ from typing import Any
 
 from torch import Tensor
 
+from .._core.compat import is_watched
 from . import host_time, layers
 from .activations import Epilogue, epilogue_of
-from .layers import can_be_replaced, is_plain, rank_of, widths
+from .layers import NO_ACTIVATION, is_plain, kernel_weight, rank_of
 
 CALLER = "fuse"
 
+Step = tuple[Any, Any, tuple[Any, ...], dict[str, Any]]  # an activation or None, its layer, and its other arguments
+Resolved = tuple[int, Tensor, Epilogue]  # the layer's rank and weight, and what follows it
 
-def slopes_fit(alpha: Tensor | None, layer: Any, rank: int) -> bool:
+
+def resolve(step: Step) -> Resolved | None:
+    """None unless the calls of the step's layer and activation may be left out."""
+    activation, layer, args, kwargs = step
+    rank = rank_of(layer)
+    if not rank or is_watched(layer) or (weight := kernel_weight(layer)) is None:
+        return None
+    epilogue = NO_ACTIVATION if activation is None else epilogue_of(activation, *args, **kwargs)
+    return epilogue and (rank, weight, epilogue)
+
+
+def slopes_fit(layer: Any, resolved: Resolved, input_rank: int) -> bool:
     """Whether PReLU's slopes, which run along axis 1, are one for all or one for each of the layer's outputs."""
+    rank, weight, (_, alpha, _) = resolved
     if alpha is None:
         return True
     if not is_plain(alpha) or alpha.dim() > 1:
         return False
-    return alpha.numel() == 1 or (rank == rank_of(layer) and alpha.numel() == widths(layer)[1])
+    count = alpha.numel()
+    return count == 1 or (input_rank == rank and count == layers.output_width(layer, rank, weight))
 
 
-def fused(layer: Any, x: Tensor, epilogue: Epilogue, caller: str) -> Tensor | None:
+def fused(x: Tensor, layer: Any, resolved: Resolved, caller: str) -> Tensor | None:
     """The epilogue of a layer's outputs, with slopes along its channels; None where that gains nothing."""
-    rank = rank_of(layer)
+    rank, weight, epilogue = resolved
     if rank == 2:
-        return layers.linear(x, layer, epilogue, caller)
+        return layers.linear(x, layer, weight, epilogue, caller)
     if not 0 <= rank - x.dim() <= 1:
         raise ValueError(f"{caller}: input must have {rank - 1} or {rank} axes, got {x.dim()}")
-    if layers.is_pointwise(layer) and not layers.is_left_to_cudnn(layer):
+    is_product = layers.is_pointwise(layer) and not layers.is_left_to_cudnn(layer)
+    if is_product and not host_time.favours_convolution_as_written(x, layer, weight, as_product=True):
         return layers.pointwise_convolution(x, layer, epilogue, caller)
-    if epilogue[0] == "prelu" and layers.prelu_pass_wins(x):
-        return layers.convolution_then_prelu(x, layer, epilogue)
+    is_prelu = epilogue[0] == "prelu" and layers.prelu_pass_wins(x)
+    if is_prelu and not host_time.favours_convolution_as_written(x, layer, weight, as_product=False):
+        return layers.convolution_then_prelu(x, layer, rank, epilogue)
     return None
+
+
+def run_step(x: Any, step: Step, resolved: Resolved | None) -> Any:
+    activation, layer, _, _ = step
+    if activation is None:
+        return layer(x)
+    if resolved is None or not is_plain(x) or not slopes_fit(layer, resolved, x.dim()):
+        return _activate(layer(x), step)
+    rank, weight, epilogue = resolved
+    if rank == 2 and host_time.favours_linear_as_written(x, weight, layers.output_width(layer, 2, weight), epilogue):
+        return _activate(layers.as_written(layer, x), step)
+    try:
+        if (out := fused(x, layer, resolved, CALLER)) is not None:
+            return out
+    except (TypeError, ValueError):  # the operands do not fit
+        pass
+    except RuntimeError as error:
+        layers.name_in(error, layer)
+        raise
+    return _activate(layers.as_written(layer, x), step)
+
+
+def run_as_written(x: Any, step: Step) -> Any:
+    """On PyTorch's own ops, even if the layer would run on ours alone."""
+    layer = step[1]
+    z = layers.as_written(layer, x) if rank_of(layer) and not is_watched(layer) else layer(x)
+    return z if step[0] is None else _activate(z, step)
+
+
+def _activate(z: Any, step: Step) -> Any:
+    activation, _, args, kwargs = step
+    return getattr(z, activation)(*args, **kwargs) if isinstance(activation, str) else activation(z, *args, **kwargs)
 
 
 def run_pair(activation: Any, layer: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """activation(layer(x), *args, **kwargs)."""
-    epilogue = epilogue_of(activation, *args, **kwargs) if rank_of(layer) and is_plain(x) else None
-    if epilogue and can_be_replaced(layer) and slopes_fit(epilogue[1], layer, x.dim()):
-        try:
-            is_worth_it = not host_time.favours_pair_as_written(x, layer, epilogue)
-            if is_worth_it and (out := fused(layer, x, epilogue, CALLER)) is not None:
-                return out
-        except (TypeError, ValueError):  # the operands do not fit
-            pass
-        except RuntimeError as error:
-            layers.name_in(error, layer)
-            raise
-        return run_as_written(x, activation, layer, args, kwargs)
-    return _activate(layer(x), activation, args, kwargs)
-
-
-def run_as_written(x: Tensor, activation: Any, layer: Any, args: Any, kwargs: Any) -> Any:
-    """PyTorch's own layer, which has no hooks, then the activation if there is one."""
-    z = layers.as_written(layer, x)
-    return z if activation is None else _activate(z, activation, args, kwargs)
-
-
-def _activate(z: Any, activation: Any, args: Any, kwargs: Any) -> Any:
-    return getattr(z, activation)(*args, **kwargs) if isinstance(activation, str) else activation(z, *args, **kwargs)
+    step = (activation, layer, args, kwargs)
+    return run_step(x, step, resolve(step))

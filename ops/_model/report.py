@@ -86,8 +86,9 @@ def _describe(module: Any, pair: Pair | None, survey: Survey) -> tuple[bool, str
     reason = obstacle or (_NO_LAYER if isinstance(module, nn.PReLU) else _NO_ACTIVATION)
     if may_run_alone:
         return False, f"{reason}, and alone it gains nothing on {module.weight.device.type}"
-    if layers.rank_of(module) == 2 and layers.has_kernel_weight(module) and module.weight.dtype is not torch.float32:
-        return False, f"{reason}, and alone it gains nothing in {module.weight.dtype}"
+    weight = layers.kernel_weight(module) if layers.rank_of(module) == 2 else None
+    if weight is not None and weight.dtype is not torch.float32:
+        return False, f"{reason}, and alone it gains nothing in {weight.dtype}"
     return False, obstacle or survey.obstacle_to_subclassing(module) or reason
 
 

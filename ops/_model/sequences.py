@@ -11,87 +11,69 @@ from .._core.compat import is_watched, parameter
 from .._mlp import chain
 from .._mlp.spec import MAX_WIDTH, Layer
 from . import host_time
-from .activations import epilogue_of
-from .layers import NO_ACTIVATION, has_kernel_weight, is_plain, rank_of, widths
-from .pairs import CALLER, run_as_written, run_pair, slopes_fit
-
-Step = tuple[Any, Any, tuple[Any, ...], dict[str, Any]]  # an activation or None, its layer, and its other arguments
+from .activations import ACTIVATION_MODULES, WRAPS
+from .layers import is_plain, output_width, rank_of
+from .pairs import CALLER, Resolved, Step, resolve, run_as_written, run_step, slopes_fit
+from .stand_in import original
 
 
 def run_steps(x: Any, steps: Iterable[Step]) -> Any:
     """Each step in turn. Narrow linear layers wait for one another, as they may be worth one kernel."""
-    waiting: list[Step] = []
+    if host_time.expects_second_derivatives(x):
+        return reduce(run_as_written, steps, x)
+    waiting: list[tuple[Step, Resolved]] = []
     for step in steps:
-        if _is_narrow(step):
-            waiting.append(step)
+        resolved = resolve(step)
+        if resolved and resolved[0] == 2 and output_width(step[1], 2, resolved[1]) <= MAX_WIDTH:
+            waiting.append((step, resolved))
             continue
         if waiting:
-            x, waiting = _run_chain(x, waiting), []
-        x = _run_step(x, step)
-    return _run_chain(x, waiting) if waiting else x
+            x, waiting = _run_narrow(x, waiting), []
+        x = run_step(x, step, resolved)
+    return _run_narrow(x, waiting) if waiting else x
 
 
-def _run_step(x: Any, step: Step) -> Any:
-    activation, layer, args, kwargs = step
-    return layer(x) if activation is None else run_pair(activation, layer, x, *args, **kwargs)
-
-
-def _is_narrow(step: Step) -> bool:
-    layer = step[1]
-    return rank_of(layer) == 2 and widths(layer)[1] <= MAX_WIDTH and not is_watched(layer)
-
-
-def _run_chain(x: Any, steps: list[Step]) -> Any:
-    is_chain = len(steps) > 1 and is_plain(x) and chain.has_kernel(x)
-    if is_chain and host_time.favours_chain_as_written(x):
-        return reduce(lambda x, step: run_as_written(x, *step), steps, x)
-    links = [_link(step, x.dim()) for step in steps] if is_chain else []
-    while steps:
-        usable = links[: links.index(None)] if None in links else links
-        length = chain.run_length(x, usable) if usable and is_plain(x) else 0
+def _run_narrow(x: Any, waiting: list[tuple[Step, Resolved]]) -> Any:
+    while waiting:
+        layers = _leading_layers(x, waiting) if len(waiting) > 1 and is_plain(x) and chain.has_kernel(x) else []
+        length = chain.run_length(x, layers) if layers else 0
         try:
-            out = chain.run_fused(x, usable[:length], CALLER) if length else None
+            out = chain.run_fused(x, layers[:length], CALLER) if length else None
         except (TypeError, ValueError):  # the operands do not fit: the layer at fault will say so
             out = None
-        x, done = (_run_step(x, steps[0]), 1) if out is None else (out, length)
-        steps, links = steps[done:], links[done:]
+        x, waiting = (run_step(x, *waiting[0]), waiting[1:]) if out is None else (out, waiting[length:])
     return x
 
 
-def _link(step: Step, rank: int) -> Any:
-    """The step as a layer of a chain, or None."""
-    activation, layer, args, kwargs = step
-    epilogue = NO_ACTIVATION if activation is None else epilogue_of(activation, *args, **kwargs)
-    if not (epilogue and has_kernel_weight(layer) and slopes_fit(epilogue[1], layer, rank)):
-        return None
-    weight = parameter(layer, "weight")
-    weight = weight if isinstance(layer, nn.Linear) else weight.t()
-    return Layer(weight, parameter(layer, "bias"), epilogue[1], epilogue[0], epilogue[2])
+def _leading_layers(x: Any, waiting: list[tuple[Step, Resolved]]) -> list[Layer]:
+    layers, rank = [], x.dim()
+    for (_, layer, _, _), resolved in waiting:
+        if not slopes_fit(layer, resolved, rank):
+            break
+        _, weight, (activation, alpha, slope) = resolved
+        weight = weight if isinstance(layer, nn.Linear) else weight.t()
+        layers.append(Layer(weight, parameter(layer, "bias"), alpha, activation, slope))
+    return layers
 
 
 def _steps(modules: Iterable[Any]) -> Iterator[Step]:
-    waiting = None
+    layer = None
     for module in modules:
-        if _is_inert(module):
+        kind = type(module)
+        is_identity = kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p))
+        if is_identity and not is_watched(module):
             continue
-        if waiting is not None:
-            layer, waiting = waiting, None
-            if epilogue_of(module):
-                yield module, layer, (), {}
-                continue
+        if layer is not None and (original(kind) in ACTIVATION_MODULES or hasattr(kind, WRAPS)):
+            yield module, layer, (), {}
+            layer = None
+            continue
+        if layer is not None:
             yield None, layer, (), {}
-        if rank_of(module) and not is_watched(module):
-            waiting = module
-        else:
+        layer = module if rank_of(module) else None
+        if layer is None:
             yield None, module, (), {}
-    if waiting is not None:
-        yield None, waiting, (), {}
-
-
-def _is_inert(module: Any) -> bool:
-    kind = type(module)
-    is_identity = kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p))
-    return is_identity and not is_watched(module)
+    if layer is not None:
+        yield None, layer, (), {}
 
 
 def run_in_order(modules: Iterable[Any], x: Any) -> Any:

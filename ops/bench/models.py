@@ -23,7 +23,7 @@ from .model_zoo import MODELS, PRODUCT_BOUND
 from .timing import synchronize
 
 MODES = ("inference", "training")
-SHORTEST_TURN_SECONDS = 0.01
+SHORTEST_TURN_SECONDS = 0.04
 
 
 class Contender(NamedTuple):

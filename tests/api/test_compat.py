@@ -119,8 +119,8 @@ def test_every_kind_of_hook_is_noticed(kind):
 
 def test_the_parts_of_a_module():
     layer, x = torch.nn.Conv1d(2, 1, 3, padding=1, padding_mode="reflect"), torch.randn(1, 2, 5)
-    assert compat.parameter(layer, "weight") is layer.weight and compat.is_stored(layer, "weight")
-    assert not compat.is_stored(torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2)), "weight")
+    assert compat.parameter(layer, "weight") is compat.stored(layer, "weight") is layer.weight
+    assert compat.stored(torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2)), "weight") is None
     assert list(compat.submodules(torch.nn.Sequential(layer, layer)).values()) == [layer, layer]
     torch.testing.assert_close(compat.convolve_without_bias(layer, x) + layer.bias, layer(x))
 

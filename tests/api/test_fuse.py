@@ -57,7 +57,7 @@ def assert_fusing_keeps_results(model, *inputs, calls):
 
 @pytest.fixture(autouse=True)
 def _exact_convolutions_and_small_calls_fused(monkeypatch):
-    monkeypatch.setattr(host_time, "SHORTEST_MICROSECONDS", 0)
+    monkeypatch.setattr(host_time, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
@@ -481,11 +481,19 @@ def test_the_report_knows_the_encoders_fast_path(native_device):
 
 
 @pytest.mark.cuda
-def test_a_small_training_call_is_left_to_pytorch(monkeypatch):
+@pytest.mark.parametrize(
+    "layers",
+    [(nn.PReLU(),), (nn.Conv1d(64, 64, 1), nn.Tanh()), (nn.Linear(64, 256),), (nn.Linear(64, 256), nn.Tanh())],
+    ids=["prelu", "1x1", "linear", "pair"],
+)
+def test_a_small_call_is_left_to_pytorch(layers, monkeypatch):
     monkeypatch.undo()
-    model = ops.fuse(nn.Sequential(nn.Linear(512, 512), nn.Tanh())).cuda()
-    small, large = (model(torch.randn(rows, 512, device="cuda")).grad_fn.name() for rows in (8, 65536))
-    assert small.startswith("Tanh") and large.startswith("FusedMatmul")
+    model = ops.fuse(nn.Sequential(*layers)).cuda()
+    for batch in (1, 8192):
+        node = model(torch.randn(batch, 64, 64, device="cuda")).grad_fn
+        while "View" in type(node).__name__ or "Transpose" in type(node).__name__:
+            node = node.next_functions[0][0]
+        assert isinstance(node, torch.autograd.function.BackwardCFunction) == (batch > 1)
 
 
 # Bodies of forward(self, x), how many chains each runs, and how many layers those and the lone pairs hold.

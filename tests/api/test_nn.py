@@ -49,7 +49,7 @@ def seeded(make):
 @each_module
 def test_same_initial_state_results_and_gradients(ours, theirs, shape, any_device, monkeypatch):
     device = any_device
-    monkeypatch.setattr(host_time, "SHORTEST_MICROSECONDS", 0)
+    monkeypatch.setattr(host_time, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     ours, theirs = seeded(ours).to(device), seeded(theirs).to(device)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
