@@ -23,6 +23,8 @@ Status launch_product(const Launch& launch, const Job& job, const Plan& plan) {
       return launch_portable_half(launch, job, plan);
     case Family::kPortableTf32:
       return launch_portable_tf32(launch, job, plan);
+    case Family::kPortableSplit:
+      return launch_portable_split(launch, job, plan);
     case Family::kSmallHalf:
       return launch_small_half(launch, job, plan);
     case Family::kSmallFloat:

@@ -127,11 +127,15 @@ class SmallEpilogue {
   int64_t offset_;
 };
 
+// A warp's shared memory holds its two stages, and then its sums.
+template <typename S>
+constexpr int kWarpBytes = std::max<int>(2 * (S::kABytes + S::kBBytes), sizeof(typename S::Sums));
+
 template <typename S, typename Math, bool kAColDense, bool kBColDense>
 __global__ void __launch_bounds__(S::kPipelines* S::kThreads, S::kBlocksPerSm)
     small_gemm(const __grid_constant__ SmallParams params) {
   constexpr int kStageBytes = S::kABytes + S::kBBytes;
-  static_assert(S::kStages == 2 && sizeof(typename S::Sums) <= 2 * kStageBytes);
+  static_assert(S::kStages == 2 && S::kPassRows == S::kRows && kWarpBytes<S> % 128 == 0);
   extern __shared__ __align__(128) uint8_t shared[];
   const Job& job = params.job;
   const Operand a = oriented<kAColDense>(job.a), b = oriented<kBColDense>(job.b);
@@ -142,7 +146,7 @@ __global__ void __launch_bounds__(S::kPipelines* S::kThreads, S::kBlocksPerSm)
                                                        first_k);
   TileLoader<S, S::kCols, /*kMayGate=*/false> b_loader(b, blockIdx.x, blockIdx.z * S::kCols, uint32_t(b.extent),
                                                        first_k);
-  uint32_t stage = warp * 2 * kStageBytes;
+  uint32_t stage = warp * kWarpBytes<S>, other = stage + kStageBytes;
   const auto fill = [&](uint32_t target, int valid_k) {
     a_loader.load(shared + target, valid_k), b_loader.load(shared + target + S::kABytes, valid_k);
   };
@@ -153,17 +157,18 @@ __global__ void __launch_bounds__(S::kPipelines* S::kThreads, S::kBlocksPerSm)
   Math math;
 #pragma unroll 1
   do {
-    if (remaining > S::kBlockK) fill(stage ^ kStageBytes, remaining - S::kBlockK);
+    if (remaining > S::kBlockK) fill(other, remaining - S::kBlockK);
     cp_async_commit();
     cp_async_wait<1>();
     __syncwarp();
     math.template multiply_block<kAColDense, kBColDense>(shared + stage, min(remaining, S::kBlockK));
     __syncwarp();
-    stage ^= kStageBytes;
+    const uint32_t used = stage;
+    stage = other, other = used;
   } while ((remaining -= S::kBlockK) > 0);
-  math.share(*reinterpret_cast<typename S::Sums*>(shared + warp * 2 * kStageBytes), a, b);
+  math.share(*reinterpret_cast<typename S::Sums*>(shared + warp * kWarpBytes<S>), a, b);
   __syncthreads();
-  epilogue.run(params.is_prelu, shared, 2 * kStageBytes);
+  epilogue.run(params.is_prelu, shared, kWarpBytes<S>);
 }
 
 template <template <typename> class MathOf, typename T, Family kFamily>
@@ -180,7 +185,7 @@ Status launch_small(const Launch& launch, const Job& job, const Plan& plan) {
       if (plan.slices > 1) operand->batch_stride = slice_k * operand->col_stride;
     }
     const dim3 grid(job.batch * plan.slices, ceil_div(job.a.extent, S::kRows), ceil_div(job.b.extent, S::kCols));
-    const Geometry geometry{grid, S::kPipelines * S::kThreads, S::kPipelines * S::kStages * (S::kABytes + S::kBBytes)};
+    const Geometry geometry{grid, S::kPipelines * S::kThreads, S::kPipelines * kWarpBytes<S>};
     const auto launch_for = [&](auto a) {
       return is_col_dense(job.b.layout) ? launch_kernel<small_gemm<S, MathOf<S>, a, true>>(launch, geometry, params)
                                         : launch_kernel<small_gemm<S, MathOf<S>, a, false>>(launch, geometry, params);
