@@ -9,7 +9,8 @@ namespace {
 
 constexpr double kMaxUnits = INT32_MAX;  // the scheduler's counters
 constexpr int kMaxSplit = 8;             // the largest portable cluster
-constexpr int kMaxThinSide = 8;          // the thin kernel reads an operand again for each row or column of the other
+constexpr int kMaxOneWarpK = 512;  // over which one warp's float32 sum meets too many roundings for the error bound
+constexpr int kMaxThinSide = 8;    // the thin kernel reads an operand again for each row or column of the other
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32;
@@ -23,6 +24,7 @@ bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   if (std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
   if (is_small(spec)) {
     const bool fits_grid = s.m <= kMaxGridSide * spec.rows && s.n <= kMaxGridSide * spec.cols;
+    if (is_float && spec.consumers == 1 && s.k > kMaxOneWarpK) return false;
     const bool dense = s.a != Layout::kStrided && s.b != Layout::kStrided;
     return s.kind == Kind::kPlain && is_float == (spec.family == Family::kSmallFloat) && dense && fits_grid;
   }

@@ -12,13 +12,17 @@ class FfmaTile {
   static constexpr int kThreadCols = 4, kThreadRows = S::kRows * S::kCols / S::kSliceThreads / kThreadCols;
   static constexpr int kDown = S::kRows / kThreadRows, kAcross = S::kCols / kThreadCols;  // threads of a slice
   static constexpr int kStepK = 8;
+  // With no slices, a term would meet over 64 roundings by K = 2048. So what adding a block loses goes into the next
+  // (Kahan), but for a small kernel, which the planner keeps to a short K.
+  static constexpr bool kCompensates = S::kSpec.consumers == 1 && !is_small(S::kSpec);
   using Accumulators = float[kThreadRows][kThreadCols];
 
  public:
   // Each block is summed by itself, so that the error grows with the number of blocks and not with K.
   template <bool kAColDense, bool kBColDense>
   __device__ __forceinline__ void multiply_block(const uint8_t* stage, int valid_k) {
-    Accumulators block = {};
+    Accumulators block;
+    for_each_sum([&](int i, int j) { block[i][j] = kCompensates ? lost_[i][j] : 0.0f; });
 #pragma unroll 1
     for (int k = S::k_slice() * kStepK; k < valid_k; k += S::kKSlices * kStepK) {
 #pragma unroll
@@ -32,7 +36,11 @@ class FfmaTile {
         }
       }
     }
-    for_each_sum([&](int i, int j) { acc_[i][j] += block[i][j]; });
+    for_each_sum([&](int i, int j) {
+      const float total = acc_[i][j] + block[i][j];
+      if (kCompensates) lost_[i][j] = fabsf(total) < INFINITY ? acc_[i][j] - total + block[i][j] : 0.0f;
+      acc_[i][j] = total;
+    });
   }
 
   __device__ __forceinline__ void share(typename S::Sums& sums, const Operand& a, const Operand& b) const {
@@ -85,7 +93,7 @@ class FfmaTile {
     for (int i = 0; i < kThreadRows * kThreadCols; ++i) body(i / kThreadCols, i % kThreadCols);
   }
 
-  Accumulators acc_ = {};
+  Accumulators acc_ = {}, lost_ = {};
 };
 
 template <typename S>
