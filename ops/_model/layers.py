@@ -14,6 +14,7 @@ from .._core.compat import (
     allows_tf32,
     convolve_without_bias,
     is_autocast_on,
+    is_plain_eager,
     parameter,
     stored,
 )
@@ -21,6 +22,7 @@ from .._elementwise import prelu
 from .._matmul.bypass import bypass
 from .._matmul.operator import product
 from .._matmul.spec import Problem
+from .._native.backends import SERVING
 from .activations import Epilogue
 from .stand_in import original, replaced_forward
 
@@ -109,6 +111,11 @@ def pointwise_convolution(x: Tensor, layer: Any, epilogue: Epilogue, caller: str
     channels_last = weight.stride(3) != 1 or (x.dim() == 4 and x.stride(1) == 1 and x.stride(2) >= x.stride(3) > 1)
     out = product(Problem(rows.mT, b, bias, alpha, transposed_out=not channels_last, **options))
     return out.mT.unflatten(-1, positions)
+
+
+def lacks_kernels(x: Tensor) -> bool:
+    """Whether this is an eager call on a device such as the CPU, where our ops are slower than PyTorch's layers."""
+    return not x.is_cuda and is_plain_eager(x) and x.device.type not in SERVING
 
 
 def prelu_pass_wins(x: Tensor) -> bool:

@@ -62,7 +62,8 @@ def run_step(x: Any, step: Step, resolved: Resolved | None) -> Any:
     if resolved is None or not is_plain(x) or not slopes_fit(layer, resolved, x.dim()):
         return _activate(layer(x), step)
     rank, weight, epilogue = resolved
-    if rank == 2 and host_time.favours_linear_as_written(x, weight, layers.output_width(layer, 2, weight), epilogue):
+    width = layers.output_width(layer, rank, weight)
+    if layers.lacks_kernels(x) or (rank == 2 and host_time.favours_linear_as_written(x, weight, width, epilogue)):
         return _activate(layers.as_written(layer, x), step)
     try:
         if (out := fused(x, layer, resolved, CALLER)) is not None:

@@ -68,7 +68,7 @@ def fusion_report(model: nn.Module) -> FusionReport:
         report.notes.append(f"Linear layers in a row, each of up to {MAX_WIDTH} outputs, share a kernel.")
         report.notes.append("Calls so small that the host is the limit run as written where that is quicker.")
     if report.fused and weights and all(each.is_cpu and not has_kernel(each) for each in weights):
-        report.notes.append("The model is on the CPU, where the fused ops are made of PyTorch's own and gain nothing.")
+        report.notes.append("The model is on the CPU, which has no kernels of ours: there it runs as written.")
     return report
 
 

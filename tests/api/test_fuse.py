@@ -2,6 +2,7 @@ import copy
 import inspect
 import io
 import textwrap
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import ops
 from ops import planner
 from ops._mlp import chain
 from ops._model import host_time
+from ops._native.backends import SERVING
 
 
 class FusedCalls(TorchDispatchMode):
@@ -39,7 +41,8 @@ def fused_copy(model):
 
 def outcome(model, *inputs):
     torch.manual_seed(1)
-    out = model(*inputs)
+    with nullcontext() if inputs[0].is_cuda or "cpu" in SERVING else FusedCalls():  # a mode gets our ops on the CPU too
+        out = model(*inputs)
     return out, torch.autograd.grad(out.square().sum(), list(model.parameters()), allow_unused=True)
 
 
@@ -208,7 +211,8 @@ def test_sequential(layer, shape, activation, device):
 @pytest.mark.parametrize("weight_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("input_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("shape", [(2, 4, 3, 5), (2, 4, 1, 1), (2, 4, 5, 1), (1, 4, 1, 5)])
-def test_convolutions_keep_their_memory_format(shape, input_format, weight_format, device):
+def test_convolutions_keep_their_memory_format(shape, input_format, weight_format, native_device):
+    device = native_device
     model = nn.Sequential(nn.Conv2d(4, 7, 1), prelu(7)).to(device, memory_format=weight_format)
     fused, x = fused_copy(model), torch.randn(shape, device=device).contiguous(memory_format=input_format)
     assert_same(model, fused, x, calls=1)
@@ -334,7 +338,15 @@ def test_copies_stay_fused(clone):
     assert_same(model, clone(fused_copy(model)), torch.randn(5, 6), calls=3)
 
 
-def test_autocast(device):
+def test_on_the_cpu_an_eager_call_is_pytorchs_own():
+    model, x = Net().eval(), torch.randn(5, 6)
+    expected = model(x)
+    out = ops.fuse(model)(x)
+    assert torch.equal(out, expected) and out.grad_fn.next_functions[0][0].name().startswith("Relu")
+
+
+def test_autocast(any_device):
+    device = any_device
     model, x = Net().to(device).eval(), torch.randn(5, 6, device=device)
     with torch.autocast(device.type, torch.bfloat16):
         torch.testing.assert_close(fused_copy(model)(x), model(x), rtol=0.05, atol=0.05)
