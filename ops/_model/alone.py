@@ -6,30 +6,26 @@ import torch
 import torch.nn.functional as F  # noqa: F401 (TorchScript reads the originals' source among these names)
 from torch import Tensor
 
-from .._core.compat import is_autocast_on
+from .._core.compat import is_autocast_on, is_plain_eager
 from .._elementwise import prelu
 from . import host_time
 from .enable import OVERRIDES
-from .layers import NO_ACTIVATION, as_written, is_plain, kernel_weight, linear, output_width, prelu_pass_wins
+from .layers import NO_ACTIVATION, as_written, is_plain, kernel_weight, linear, prelu_pass_wins
 
 
 def linear_alone(self: Any, input: Tensor) -> Tensor:
     """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
-    is_float32 = not is_autocast_on() and is_plain(input) and input.dtype is torch.float32
+    if is_autocast_on() or host_time.favours_as_written(input, self):
+        return as_written(self, input)
+    is_float32 = is_plain(input) and input.dtype is torch.float32
     weight = kernel_weight(self) if is_float32 and prelu.has_kernel(input) else None
-    if weight is not None and not _trains_sooner_as_written(input, self, weight):
+    # Under ops.enable(), PyTorch's layer reaches the same kernels, and records its gradient sooner.
+    if weight is not None and not (torch.is_grad_enabled() and is_plain_eager(input) and OVERRIDES.requests):
         try:
             return linear(input, self, weight, NO_ACTIVATION, "Linear")
         except (TypeError, ValueError):  # the operands do not fit
             pass
     return as_written(self, input)
-
-
-def _trains_sooner_as_written(x: Tensor, layer: Any, weight: Tensor) -> bool:
-    """Under ops.enable(), PyTorch's layer reaches the same kernels."""
-    if not host_time.records_gradient(x, weight):
-        return False
-    return bool(OVERRIDES.requests) or host_time.is_small_product(x, output_width(layer, 2, weight))
 
 
 def conv1d_alone(self: Any, x: Tensor) -> Tensor:

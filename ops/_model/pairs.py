@@ -46,11 +46,9 @@ def fused(x: Tensor, layer: Any, resolved: Resolved, caller: str) -> Tensor | No
         return layers.linear(x, layer, weight, epilogue, caller)
     if not 0 <= rank - x.dim() <= 1:
         raise ValueError(f"{caller}: input must have {rank - 1} or {rank} axes, got {x.dim()}")
-    is_product = layers.is_pointwise(layer) and not layers.is_left_to_cudnn(layer)
-    if is_product and not host_time.favours_convolution_as_written(x, layer, weight, as_product=True):
+    if layers.is_pointwise(layer) and not layers.is_left_to_cudnn(layer):
         return layers.pointwise_convolution(x, layer, epilogue, caller)
-    is_prelu = epilogue[0] == "prelu" and layers.prelu_pass_wins(x)
-    if is_prelu and not host_time.favours_convolution_as_written(x, layer, weight, as_product=False):
+    if epilogue[0] == "prelu" and layers.prelu_pass_wins(x):
         return layers.convolution_then_prelu(x, layer, rank, epilogue)
     return None
 
@@ -61,12 +59,8 @@ def run_step(x: Any, step: Step, resolved: Resolved | None) -> Any:
         return layer(x)
     if resolved is None or not is_plain(x) or not slopes_fit(layer, resolved, x.dim()):
         return _activate(layer(x), step)
-    rank, weight, epilogue = resolved
-    width = layers.output_width(layer, rank, weight)
-    if layers.lacks_kernels(x) or (rank == 2 and host_time.favours_linear_as_written(x, weight, width, epilogue)):
-        return _activate(layers.as_written(layer, x), step)
     try:
-        if (out := fused(x, layer, resolved, CALLER)) is not None:
+        if not layers.lacks_kernels(x) and (out := fused(x, layer, resolved, CALLER)) is not None:
             return out
     except (TypeError, ValueError):  # the operands do not fit
         pass
@@ -91,4 +85,6 @@ def _activate(z: Any, step: Step) -> Any:
 def run_pair(activation: Any, layer: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """activation(layer(x), *args, **kwargs)."""
     step = (activation, layer, args, kwargs)
+    if host_time.favours_as_written(x, layer, activation):
+        return run_as_written(x, step)
     return run_step(x, step, resolve(step))

@@ -23,8 +23,13 @@ def run_steps(x: Any, steps: Iterable[Step]) -> Any:
         return reduce(run_as_written, steps, x)
     waiting: list[tuple[Step, Resolved]] = []
     for step in steps:
+        activation, layer, _, _ = step
+        is_single = not waiting and not (isinstance(layer, nn.Linear) and layer.out_features <= MAX_WIDTH)
+        if is_single and activation is not None and host_time.favours_as_written(x, layer, activation):
+            x = run_as_written(x, step)
+            continue
         resolved = resolve(step)
-        if resolved and resolved[0] == 2 and output_width(step[1], 2, resolved[1]) <= MAX_WIDTH:
+        if resolved and resolved[0] == 2 and output_width(layer, 2, resolved[1]) <= MAX_WIDTH:
             waiting.append((step, resolved))
             continue
         if waiting:
