@@ -78,9 +78,9 @@ class _FusedLayer(nn.Module):
         """nn.PReLU wants the channels on axis 1."""
         if not isinstance(activation, nn.PReLU) or activation.num_parameters == 1:
             return activation(z)
-        axis = z.dim() + self._channel_axis
-        if axis == 0:
-            return activation(z.unsqueeze(0)).squeeze(0)
+        axis = self._channel_axis
+        if isinstance(z, torch.fx.Proxy) or z.dim() == -axis:  # there may be no batch axis
+            return activation(z.unsqueeze(0).movedim(axis, 1)).movedim(1, axis).squeeze(0)
         return activation(z.movedim(axis, 1)).movedim(1, axis)
 
 

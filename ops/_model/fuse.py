@@ -22,7 +22,7 @@ def fuse(model: Model) -> Model:
     for name, module in model.named_modules():
         sites = frozenset(survey.sites[id(module)])
         if not sites <= sites_of(module):
-            module.__class__ = fused_class(original(type(module)), sites | sites_of(module))
+            object.__setattr__(module, "__class__", fused_class(original(type(module)), sites | sites_of(module)))
         if ALONE in sites or id(module) in survey.pairs:
             vars(module)[NAME] = name
     return model

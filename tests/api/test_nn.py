@@ -93,6 +93,7 @@ def test_slopes_follow_the_outputs_with_or_without_hooks(module, shape, slopes):
     with module[0].register_forward_hook(lambda *arguments: seen.append(arguments[2])):
         torch.testing.assert_close(module(x), expected)
     torch.testing.assert_close(seen, [z])
+    torch.testing.assert_close(torch.fx.symbolic_trace(module)(x), expected)
 
 
 def test_the_report_knows_our_modules():
