@@ -46,7 +46,11 @@ def _run_narrow(x: Any, waiting: list[tuple[Step, Resolved]]) -> Any:
             out = chain.run_fused(x, layers[:length], CALLER) if length else None
         except (TypeError, ValueError):  # the operands do not fit: the layer at fault will say so
             out = None
-        x, waiting = (run_step(x, *waiting[0]), waiting[1:]) if out is None else (out, waiting[length:])
+        if out is None:
+            (step, resolved), length = waiting[0], 1
+            is_small = host_time.favours_as_written(x, step[1], step[0])
+            out = run_as_written(x, step) if is_small else run_step(x, step, resolved)
+        x, waiting = out, waiting[length:]
     return x
 
 

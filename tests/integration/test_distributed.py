@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -33,6 +34,7 @@ def mlp():
     return nn.Sequential(nn.Linear(6, 10), nn.PReLU(10, -0.5), nn.Linear(10, 4), nn.Sigmoid())
 
 
+@mock.patch("ops._model.layers.lacks_kernels", lambda x: False)  # or the CPU would run the model as written
 def check_data_parallel(mesh):
     from torch.distributed.fsdp import fully_shard
 
