@@ -42,6 +42,7 @@ class Survey:
         self.reasons: dict[int, str] = {}  # why a layer has no pair
         kinds = {original(type(module)) for module in model.modules()}
         self._compared = frozenset().union(*map(classes.classes_compared_by_identity, kinds))
+        self._patched = sorted(kind.__name__ for kind in kinds if _is_patched(kind))
         for module in model.modules():
             if can_run_alone(module) and not self.obstacle_to_subclassing(module):
                 self.sites[id(module)].add(ALONE)
@@ -50,6 +51,8 @@ class Survey:
 
     def obstacle_to_subclassing(self, module: nn.Module) -> str | None:
         name = type(module).__name__
+        if self._patched:  # any fused place might meet it
+            return f"the forward of {self._patched[0]} has been patched"
         if name in self._compared:
             return f"the model tests for the class {name} with `is`"
         obstacle = classes.obstacle_to_subclassing(module)
@@ -125,10 +128,8 @@ def layer_obstacle(layer: Any) -> str | None:
         return "it is lazy: fuse it after its first call"
     if not layers.rank_of(layer):
         return "its class is a subclass, which may compute something else"
-    if not _has_own_forward(layer):
-        return "its forward has been replaced"
     if is_watched(layer):
-        return "it has hooks"
+        return "it has hooks, or a forward of its own"
     is_usable = layers.kernel_weight(layer) is not None
     return None if is_usable else "its weight is not a plain float32 or half-precision tensor"
 
@@ -136,16 +137,16 @@ def layer_obstacle(layer: Any) -> str | None:
 def can_run_alone(module: Any) -> bool:
     """Whether it is a PReLU or a float32 Linear layer: those that gain with nothing else to fuse."""
     is_prelu = original(type(module)) is nn.PReLU
-    if not (is_prelu or layers.rank_of(module) == 2) or not _has_own_forward(module):
+    if not (is_prelu or layers.rank_of(module) == 2) or "forward" in vars(module):
         return False
     weight = layers.kernel_weight(module)
     return weight is not None and (is_prelu or weight.dtype is torch.float32)
 
 
-def _has_own_forward(module: nn.Module) -> bool:
-    """False if the forward of its class, or of this instance, is a patch."""
-    kind = original(type(module))
-    return "forward" not in vars(module) and getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
+def _is_patched(kind: Any) -> bool:
+    """Whether it is a class whose calls we may leave out, and its forward comes from elsewhere."""
+    is_known = kind in layers.RANKS or kind in ACTIVATION_MODULES or layers.is_hugging_face_conv1d(kind)
+    return is_known and getattr(kind.forward, "__globals__", {}).get("__name__") != kind.__module__
 
 
 def _epilogue_at(call: ast.Call | None, activation: Any) -> Epilogue | None:

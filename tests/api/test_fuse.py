@@ -285,6 +285,14 @@ def test_a_sequential_keeps_its_own_order():
     assert_fusing_keeps_results(model, torch.randn(3, 4), calls=1)
 
 
+@pytest.mark.parametrize("kind", [nn.Linear, nn.ReLU])
+def test_a_patched_class_is_respected(kind, monkeypatch):
+    monkeypatch.setattr(kind, "forward", lambda self, x, forward=kind.forward: forward(self, x) + 1)
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Tanh(), nn.Linear(4, 4), nn.ReLU())
+    assert_fusing_keeps_results(model, torch.randn(2, 4, 4), calls=0)
+    assert "patched" in ops.fusion_report(model).skipped["2"]
+
+
 def test_lazy_layers_are_fused_once_they_have_run():
     model, x = ops.fuse(nn.Sequential(nn.LazyLinear(4), nn.ReLU())), torch.randn(3, 5)
     assert "lazy" in ops.fusion_report(model).skipped["0"] and fused_calls(model, x) == 0
