@@ -27,11 +27,11 @@ PLANNER = ROOT / "backends/cuda/planner"
 COSTS, TIMINGS = PLANNER / "costs.inc", ROOT / "tools/h100_timings.json.gz"
 CONSTANT = re.compile(r"(?<== )\d+(?:\.\d+(?:e-\d+)?|e-\d+)")
 
-CHOICE_WIDTH = 0.02  # plans modelled this close are about equally likely to be chosen
-TIME_WEIGHT = 0.5  # of errors in the times, beside the loss from wrong choices
-LEVEL_WEIGHT = 0.25  # of an error that all of a problem's plans share, which changes no choice
+CHOICE_WIDTH = 0.015  # plans modelled this close are about equally likely to be chosen
+TIME_WEIGHT = 0.7  # of errors in the times, beside the loss from wrong choices
+LEVEL_WEIGHT = 0.7  # of an error that all of a problem's plans share, which changes no choice
 USUAL_ERROR = 0.3  # larger ones count for less than their square
-ANCHOR_WEIGHT = 0.15  # holds a constant that the timings say little about where it was
+ANCHOR_WEIGHT = 0.3  # holds a constant that the timings say little about where it was
 
 Array = NDArray[Any]
 Result = dict[str, Any]  # one problem, as `tune --json` saves it
@@ -148,9 +148,9 @@ class Timings:
 
     def residuals(self, modelled: Array, slopes: Array) -> tuple[Array, Array]:
         """What the fit minimises the squares of, and its derivatives, given those of the modelled times."""
-        behind = self.over_least(modelled)
+        behind, regret = self.over_least(modelled), self.over_least(self.measured)
         # A plan's time matters if the plan is among the best, or is taken to be.
-        weight = TIME_WEIGHT * np.exp(-2 * np.minimum(self.regret, behind))
+        weight = TIME_WEIGHT * np.exp(-2 * np.minimum(regret, behind))
         errors = np.column_stack([modelled - self.measured, slopes])
         # A wild time must not bend the model.
         errors[:, 1:] /= np.hypot(1, errors[:, :1] / USUAL_ERROR)
@@ -160,8 +160,8 @@ class Timings:
 
         chance = np.exp(-behind / CHOICE_WIDTH)
         chance /= self.total(chance)[self.problem]
-        expected = self.total(chance * self.regret)
-        pull = chance * (expected[self.problem] - self.regret) / CHOICE_WIDTH
+        expected = self.total(chance * regret)
+        pull = chance * (expected[self.problem] - regret) / CHOICE_WIDTH
         root = np.sqrt(expected + CHOICE_WIDTH)
         choices = np.column_stack([root, self.total(pull[:, None] * slopes) / (2 * root[:, None])])
         both = np.vstack([errors, choices])

@@ -38,7 +38,9 @@ inline Job job_of(const MatmulProblem& problem) {
   Job job{};
   job.batch = problem.batch;
   job.k = problem.k;
-  job.tf32 = problem.allow_tf32 && problem.a.dtype == DType::kFloat32;
+  // cuBLAS multiplies vectors in full float32 even where TF32 is allowed, and we must be as accurate.
+  job.tf32 =
+      problem.allow_tf32 && problem.a.dtype == DType::kFloat32 && problem.m > 1 && problem.n > 1 && problem.k > 1;
   Epilogue& epilogue = job.epilogue = problem.epilogue;
   // No activation is PReLU with slope 1, which has the fast epilogue.
   if (epilogue.activation != Activation::kPRelu) epilogue.alpha = {}, epilogue.slope = 1.0f;

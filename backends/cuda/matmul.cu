@@ -94,6 +94,7 @@ Status launch_library(const Launch& launch, Job& job, MatmulProblem problem, Mat
     }
   }
   if (count) FUSEDOPS_TRY(repack(launch, job.k, wishes, count));
+  problem.allow_tf32 = job.tf32;
   problem.a = job.a;
   problem.b = extension.b_up = transposed(job.b);
   extension.b_up.data = job.b.up;

@@ -78,3 +78,13 @@ def test_a_graph_replays_it():
     problem.a.neg_()
     graph.replay()
     assert_accurate(out, problem)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("plan", ["library", "kernels"])
+@pytest.mark.parametrize("shape", [(1, 512, 512), (512, 1, 512), (512, 512, 1)])
+def test_vectors_keep_float32_under_tf32_as_in_cublas(plan, shape):
+    problem = Case(*shape, torch.float32).build("cuda")
+    with planner.force_plan(plan), tf32_switch():
+        out = fused_matmul(*problem._replace(tf32_switch="matmul"))
+    assert_accurate(out, problem)

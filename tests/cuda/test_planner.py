@@ -70,7 +70,7 @@ def test_large_problems_take_the_hopper_kernels(hopper, dtype):
 
 @pytest.mark.parametrize("card", [H20, H800], ids=["H20", "H800"])
 def test_hoppers_variants_take_its_kernels(hopper, card):
-    for signature in (plain(4096, 4096, 4096), plain(16, 4096, 4096), plain(16, 4096, 4096, "float32")):
+    for signature in (plain(4096, 4096, 4096), plain(16, 4096, 4096), plain(512, 4096, 4096, "tf32")):
         assert best(signature, card).plan.startswith("hopper")
 
 
@@ -82,8 +82,14 @@ def test_other_cards_leave_large_products_to_the_library(name):
 
 @pytest.mark.parametrize("name", OTHER_CARDS)
 def test_other_cards_fuse_where_a_second_pass_would_cost_most(name):
-    for signature in (plain(128, 80, 200), plain(2048, 512, 16, "float32")):
+    for signature in (plain(128, 80, 200), plain(65536, 512, 32), plain(2048, 512, 16, "float32")):
         assert best(signature, OTHER_CARDS[name]).plan.startswith("portable")
+
+
+def test_float32_is_split_on_a_card_whose_tensor_cores_are_far_ahead():
+    signature = plain(4096, 4096, 4096, "float32")
+    assert best(signature, A100).plan.startswith("portable_split")
+    assert best(signature, OTHER_CARDS["RTX 4090"]).plan == "library"
 
 
 @pytest.mark.parametrize("dtype", BYTES)

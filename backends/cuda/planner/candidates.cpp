@@ -55,7 +55,8 @@ std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& car
   if ((whole.signature.grouped() && !whole.signature.quantized()) || whole.spec.pingpong) return cuts;
   const double room = card.multiprocessors * blocks_per_sm(whole.spec) / whole.tiles;
   const int most = std::min(room, whole.blocks / (uses_tma(whole.spec) ? 1 : 2));
-  const bool clusters = uses_tma(whole.spec) && whole.plan.multicast == 1 && whole.signature.kind != Kind::kGroupedOuter;
+  const bool clusters =
+      uses_tma(whole.spec) && whole.plan.multicast == 1 && whole.signature.kind != Kind::kGroupedOuter;
   for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) {
     if (whole.tiles <= clusters_at_once(split, card) * blocks_per_sm(whole.spec)) cuts.emplace_back(split, 1);
   }

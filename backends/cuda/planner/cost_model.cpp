@@ -39,7 +39,8 @@ class KernelModel {
   double tiled_time() const {
     const double epilogue = epilogue_time();
     const double hidden = spec.pingpong || resident > 1 ? c.beside_another : 1;
-    const double work = load * stages * stage_time() + (std::ceil(load) - 1) * epilogue * hidden;
+    const double work =
+        load * (stages * stage_time() + warps * c.warp_ns / 1000) + (std::ceil(load) - 1) * epilogue * hidden;
     const double waiting = turns * (c.tile + stages * (kernel.stage + c.latency / std::max(spec.stages, 1)));
     const double cores = overlapped(work, waiting, c.work_with_waiting);
     return start_time() + overlapped(cores, memory_time(), c.cores_with_memory) + c.last_tile * epilogue +
@@ -81,6 +82,7 @@ class KernelModel {
   const double turns = m.plan.stream ? std::floor(units / slots) + 1 / stream_parts : waves(slots);
   const double load = m.plan.stream ? turns * std::ceil(blocks / usable) : waves(usable);
   const double stages = rounded_up(std::max(1.0 * s.k * s.input_bytes(), 16.0) / m.block_bytes / m.parts, c.empty_k);
+  const double warps = uses_tma(spec) ? 4 * (spec.pingpong ? 1 : spec.consumers) : spec.buffers;
   const double row_fill = m.rows / m.row_tiles / spec.rows;
   const double col_fill = m.cols * (s.gated() ? 2 : 1) / m.col_tiles / spec.cols;
 
@@ -116,7 +118,9 @@ class KernelModel {
     } else {
       bytes = 0;
     }
-    if (is_b) traffic *= (m.b_stays() ? std::min(1.0, blocks / m.tiles) : 1) / m.plan.multicast;
+    if (is_b)
+      traffic *= (m.b_stays() ? std::min(1.0, blocks / m.tiles) : 1) * (m.plan.multicast > 1 ? c.multicast_traffic : 1);
+    traffic *= 1 + c.a_traffic * !is_b;
     return microseconds(traffic, c.sm_gb_s) +
            microseconds(traffic * active / sms, c.l2_gb_s * sms / kH100.card.multiprocessors) +
            !is_aligned(layout) * bytes * c.unaligned_ns / 1000;
@@ -124,12 +128,17 @@ class KernelModel {
 
   // One stage of one tile, with a multiprocessor to itself.
   double stage_time() const {
-    const double rate = kernel.share * (s.tf32 && spec.family == Family::kHopper ? card.tf32 : card.*kernel.unit);
-    const double arithmetic = 2e-6 * spec.rows * spec.cols * m.block_bytes / s.input_bytes() / (rate / sms);
+    const auto unit = s.tf32 && spec.family == Family::kHopper ? &CardRates::tf32 : kernel.unit;
+    const double h100_rate = kH100.*unit / kH100.card.multiprocessors;
+    // A kernel is taken to reach no greater share of another card's rate than of an H100's.
+    const double slowdown = h100_rate / (card.*unit / sms);
+    const double arithmetic =
+        2e-6 * spec.rows * spec.cols * m.block_bytes / s.input_bytes() / (kernel.share * h100_rate);
     const double operands = microseconds((spec.rows + spec.cols) * m.block_bytes, kernel.operand_gb_s);
     const double math = overlapped(arithmetic, operands, 4) * (1 + c.clock_loss * active / sms) *
-                        (m.plan.multicast > 1 ? c.multicast_stall : 1);
-    return overlapped(math, feed_time(false) + feed_time(true), c.math_with_feed);
+                        (m.plan.multicast > 1 ? c.multicast_stall : 1) *
+                        (s.input_bytes() == 4 && is_col_dense(m.layout_as_read(false)) ? c.transposed_float32 : 1);
+    return overlapped(math, feed_time(false) + feed_time(true), c.math_with_feed) * std::max(slowdown, 1.0);
   }
 
   double epilogue_time() const {
@@ -141,7 +150,7 @@ class KernelModel {
                                 lie_along_rows(epilogue.has_vectors, m.plan.swap, out), epilogue.saves_preactivation,
                                 s.gated()};
     const double filled = col_fill / std::min(m.plan.split, (spec.cols + 63) / 64);
-    double time = spec.rows * spec.cols * (filled + c.empty_columns * (1 - filled)) * kernel.epilogue_ns / 1000;
+    double time = spec.rows * (spec.cols * filled + c.tile_columns) * kernel.epilogue_ns / 1000;
     if (out_bytes == 4) time *= c.float32_out;
     if (form.activation != Activation::kPRelu && form.activation != Activation::kRelu) time *= c.nonlinear;
     if (form.saves_preactivation) time *= c.float32_out;  // twice the bytes, too
@@ -152,7 +161,10 @@ class KernelModel {
   }
 
   double memory_time() const {
-    const double a = m.a_bytes * packing(false), b = m.b_bytes * packing(true);
+    // A group without rows has its matrix left unread.
+    const double in_use = s.grouped() ? std::min(1.0 * s.m / s.batch, 1.0) : 1;
+    const double a = m.a_bytes * packing(false) * (m.plan.swap ? in_use : 1);
+    const double b = m.b_bytes * packing(true) * (m.plan.swap ? 1 : in_use);
     // Streamed tiles that share an operand reach its parts at different times. Half of L2 is near each multiprocessor.
     const double reach = card.cache_mb * 0.5e6, streamed = m.plan.stream * std::fmod(m.tiles, slots) / m.tiles;
     const double reread =
@@ -166,12 +178,15 @@ class KernelModel {
   double start_time() const {
     // Thread blocks that load the same few cache lines queue for them.
     const auto queue = [&](bool is_b, double readers) {
-      return readers * std::max(1.0, kLineBytes / std::max(row_bytes(is_b), 16.0)) / std::max(1.0, m.blocks / 4);
+      const double sharers = s.grouped() ? 1 : m.batch / std::min(is_b ? m.b_count : m.a_count, m.batch);
+      return sharers * readers * std::max(1.0, kLineBytes / std::max(row_bytes(is_b), 16.0)) /
+             std::max(1.0, m.blocks / 4);
     };
     const double b_readers = m.b_stays() ? std::min(m.row_tiles, blocks / m.col_tiles) : m.row_tiles;
     const double queued =
         queue(false, m.col_tiles) + (m.presplit_bytes() ? 0 : queue(true, b_readers / m.plan.multicast));
-    return kernel.start + c.ramp * active / sms + c.crowding_ns * queued / 1000 +
+    return kernel.start + c.ramp * active / sms + c.second_block * (blocks > sms) +
+           c.cluster_ramp * (m.plan.split > 1) * blocks / sms + c.crowding_ns * queued / 1000 +
            c.cluster_start * (m.plan.multicast * m.plan.split - 1);
   }
 
@@ -189,7 +204,8 @@ class KernelModel {
     double time = 0;
     for (const bool is_b : {false, true}) {
       const bool transposes = is_col_dense(m.layout_as_read(is_b)) != is_col_dense(is_b ? m.b : m.a);
-      time += pass(m.repacked_bytes(is_b), transposes ? c.transpose_gb_s : c.repack_gb_s);
+      time += pass(m.repacked_bytes(is_b) * (1 + transposes * c.transposed_row_bytes / row_bytes(is_b)),
+                   transposes ? c.transpose_gb_s : c.repack_gb_s);
     }
     if (time > 0) time += c.pass_start;
     if (m.presplit_bytes()) time += c.pass_start + pass(m.presplit_bytes(), c.presplit_gb_s);

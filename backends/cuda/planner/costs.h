@@ -31,25 +31,32 @@ struct ArchitectureCosts {
   double short_rows;        // extra traffic of rows that end within a line
   double unaligned_ns;      // extra for each byte of an unaligned operand
   double crowding_ns;       // for each thread block that loads the same line
+  double a_traffic;         // extra for A
   // Arithmetic
-  double clock_loss;  // when every multiprocessor works
-  double empty_k;     // the share of its time that a last stage's empty part still takes
-  double tile;        // to start each tile
-  double ramp;        // by which the last multiprocessor starts after the first
-  double last_wave;   // the share of its time that a wave's empty part still takes
+  double transposed_float32;  // factor for such an A, which a thread gathers element by element
+  double clock_loss;          // when every multiprocessor works
+  double empty_k;             // the share of its time that a last stage's empty part still takes
+  double tile;                // to start each tile
+  double warp_ns;             // of the multiprocessor's own time, for each warp of each tile
+  double second_block;        // to start, where multiprocessors get more than one
+  double ramp;                // by which the last multiprocessor starts after the first
+  double last_wave;           // the share of its time that a wave's empty part still takes
   // Epilogue: factors on KernelCosts::epilogue_ns
   double last_tile, beside_another;  // with nothing to hide behind; with another tile's products
-  double empty_columns;              // for those past the result's edge
+  double tile_columns;               // that its fixed part is worth
   double float32_out, nonlinear;     // for such a result; for an activation with an exponential
   double unaligned_store, transposed_store = 1, rolled_loop;
   // Sharing out K
   double multicast_stall;                // factor on the arithmetic of two thread blocks that wait for each other
+  double multicast_traffic;              // factor on B's
+  double cluster_ramp;                   // to place clusters on every multiprocessor
   double cluster_start, cluster_gb_s;    // for each of a cluster's blocks; at which they join
   double fixup_start, fixup_gb_s;        // stream-K's
   double pass_start, slice, slice_gb_s;  // of a further launch; for each slice that it joins; at which it does
   // Passes before the product
   double repack_gb_s, transpose_gb_s, presplit_gb_s, quantize_gb_s;
-  double group_ns;  // to list the tiles of each group
+  double transposed_row_bytes;  // that a transposed copy's row costs on top of its own
+  double group_ns;              // to list the tiles of each group
   // Powers of the norm that combines two times which overlap in part: 1 adds them, and infinity takes the greater.
   double math_with_feed, work_with_waiting, cores_with_memory;
 };
