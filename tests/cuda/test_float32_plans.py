@@ -1,5 +1,7 @@
 """The promises that splitting float32 could break, on every float32 kernel and plan option."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -45,7 +47,7 @@ VALUES = {
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("k", [40, 328])
+@pytest.mark.parametrize("k", [40, 2376])
 def test_selections_are_exact(kernel, k):
     picks = torch.randint(k, (264,), device="cuda")
     one_hot = torch.eye(k, device="cuda")[picks]
@@ -70,16 +72,17 @@ def test_a_selection_turns_an_infinity_into_nan_elsewhere(kernel):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_row_ignores_the_others(kernel):
     """Some real rows need no repair, some a little and some much, and so do the rows around them."""
-    m, n, k = 200, 136, 328
+    m, n, k = 200, 136, 2376
     scales = 2.0 ** torch.randint(-30, 30, (k,), device="cuda")
     real = torch.arange(m, device="cuda") % 7 == 0
     normal = torch.randn(m, k, device="cuda")
     paddings = [values(m, k) for values in VALUES.values()]
     paddings += [normal * 1e-30, normal * torch.inf, normal * scales, torch.eye(m, k, device="cuda")]
-    for a in (normal, VALUES["softmax"](m, k), normal * scales):
+    for a, sparse_from in product((normal, VALUES["softmax"](m, k), normal * scales), (0, k // 2, k)):
         b = torch.randn(k, n, device="cuda")
         b[:, 3] /= scales
-        b[:, 64:] *= torch.rand(k, n - 64, device="cuda") < 0.1
+        b[sparse_from:, 64:] *= torch.rand(k - sparse_from, n - 64, device="cuda") < 0.1
+        b[:, 5] *= torch.arange(k, device="cuda") // 64 % 20 == 1
         for plan, multiply in on_each_plan(kernel, a, b):
             alone = multiply(a * real[:, None], b)[real]
             for padding in paddings:

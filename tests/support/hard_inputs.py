@@ -66,6 +66,12 @@ def long_lower_tail(a, b):
     a.copy_(torch.nn.functional.gelu(3 * a))
 
 
+def gradients_against_nearly_dead_units(a, b):
+    """A ReLU layer's weight gradient: samples of very different weight, and units that fire for few of them."""
+    a *= _powers_of_ten(a, a.shape[1], -12, 0) * (torch.rand_like(a) < 0.5)
+    b.relu_()[:, ::9] *= torch.rand_like(b[:, ::9]) < 4 / len(b)
+
+
 def subnormal_inputs(a, b):
     a *= 1e-41
     b *= 1e30

@@ -22,6 +22,7 @@ struct Split {
   static constexpr int kBBytes = 2 * kPlaneBytes;
   // Taking turns at the tensor cores keeps one consumer splitting while the other multiplies.
   static constexpr bool kTakeTurns = S::kConsumers > 1;
+  static constexpr int kFirstBarrier = 2;  // each consumer has a named barrier
   static_assert(S::kBlocks == 1 && !S::kPingPong);
 
   static __device__ void prefetch_maps(const Operands& operands, const Job& job) {
@@ -58,7 +59,7 @@ struct Split {
 
   static __device__ __forceinline__ void start_products(const Product& product, split::Fragments (&a)[4],
                                                         const uint8_t* planes, Consumer<Split>& consumer,
-                                                        typename Product::Accumulators& partial) {
+                                                        bool takes_turn, typename Product::Accumulators& partial) {
     const auto wgmma = [&](const uint32_t (&fragment)[4], int plane, int step, bool add) {
       const uint64_t b = smem_descriptor(shared_address(planes)) + plane * kPlaneBytes / 16;
       Wgmma<S::kCols>::template from_registers<Input::kFloat16>(partial, fragment, b + step * kDescriptorStep<false>,
@@ -67,7 +68,7 @@ struct Split {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       product.split(step, a[step]);
-      if (step == 0 && kTakeTurns) consumer.wait_turn();
+      if (step == 0 && takes_turn) consumer.wait_turn();
       wgmma_fence();
       wgmma(a[step].low, 0, step, step > 0);
       wgmma(a[step].shrunk, 1, step, true);
@@ -75,49 +76,94 @@ struct Split {
     }
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      if (step == 2 && kTakeTurns) consumer.pass_turn();  // the other consumer takes about two products to wake
+      if (step == 2 && takes_turn) consumer.pass_turn();  // the other consumer takes about two products to wake
       wgmma(a[step].high, 0, step, true);
     }
     wgmma_commit();
   }
 
-  // Keeps the last stage.
+  // Else the addresses of every loop below are worked out ahead of them all, and spill.
+  static __device__ __forceinline__ int opaque_row(const Consumer<Split>& consumer) {
+    int row = consumer.warp_row() + consumer.lane / 4;
+    asm volatile("" : "+r"(row));
+    return row;
+  }
+
+  static __device__ const split::ColumnNote* notes_of(const Consumer<Split>& consumer, int block) {
+    return consumer.shared.scales[consumer.b_stage(block)].of_col;
+  }
+
+  static __device__ __forceinline__ void add_products(Product& product, const split::ColumnNote* notes,
+                                                      typename Product::Accumulators& partial) {
+    wgmma_wait<0>();
+    pin(partial);
+    product.add(partial, notes);
+  }
+
+  static __device__ __forceinline__ void release_stage(Consumer<Split>& consumer) {
+    __syncwarp();
+    consumer.release(consumer.stage);
+    consumer.advance();
+  }
+
+  // Stops at a block that must be taken in bands, or keeps the last stage and returns true.
   template <bool kColDense>
-  static __device__ __forceinline__ void multiply_blocks(Consumer<Split>& consumer, int blocks, Product& product,
-                                                         typename Product::Accumulators& partial) {
+  static __device__ __forceinline__ bool multiply_whole(Consumer<Split>& consumer, int& block, int blocks,
+                                                        Product& product, typename Product::Accumulators& partial) {
+    const int row = opaque_row(consumer);
 #pragma unroll 1
-    for (int block = 0;; consumer.advance()) {
-      const split::StagedRows<kColDense, S::kRows> rows{consumer.wait_full(), consumer.warp_row()};
-      const split::ColumnNote* notes = consumer.shared.scales[consumer.b_stage(block)].of_col;
-      product.load(rows);
+    for (;; release_stage(consumer)) {
+      const split::StagedRows<kColDense, S::kRows> rows{consumer.wait_full(), row};
+      if (rarely(product.load(rows, notes_of(consumer, block)))) return false;
       split::Fragments a[4];
-      start_products(product, a, consumer.b(block), consumer, partial);
-      product.record(block, rows, a, notes);
-      wgmma_wait<0>();
-      pin(partial);
-      product.add(partial, notes);
-      if (++block == blocks) break;
-      __syncwarp();
-      consumer.release(consumer.stage);
+      start_products(product, a, consumer.b(block), consumer, kTakeTurns, partial);
+      product.record(block, rows, a);
+      add_products(product, notes_of(consumer, block), partial);
+      if (++block == blocks) return true;
+    }
+  }
+
+  // One block. It stays out of the loop above, whose every instruction counts.
+  static __device__ __forceinline__ void multiply_in_bands(Consumer<Split>& consumer, int block, bool col_dense,
+                                                           Product& product, typename Product::Accumulators& partial) {
+#pragma unroll 1
+    for (bool first = true;; first = false) {
+      product.load_band(split::AnyStagedRows<S::kRows>{consumer.a(), opaque_row(consumer), col_dense}, first);
+      const bool more = split::any_in_region(kFirstBarrier + consumer.warpgroup(), product.keep_band(block, first));
+      split::Fragments a[4];
+      start_products(product, a, consumer.b(block), consumer, kTakeTurns && first, partial);
+      add_products(product, notes_of(consumer, block), partial);
+      if (!more) return;
     }
   }
 
   static __device__ __forceinline__ void multiply(const Operands& operands, const Job& job, Consumer<Split>& consumer,
                                                   const Tile& tile, typename S::Accumulators& acc) {
+    // Only repairs need the tile's place, and the loops have no registers to spare for it.
+    const Tile in_local_memory = tile;
+    asm volatile("" ::"l"(&in_local_memory) : "memory");
     Product product(acc[0]);
-    typename Product::Accumulators partial;
+    typename Product::Accumulators partial = {};  // unless it is set, its registers stay taken through the epilogue
+    pin(partial);
     const bool col_dense = operands.a.col_dense;
-    col_dense ? multiply_blocks<true>(consumer, tile.blocks, product, partial)
-              : multiply_blocks<false>(consumer, tile.blocks, product, partial);
+#pragma unroll 1
+    for (int block = 0;; release_stage(consumer)) {
+      if (col_dense ? multiply_whole<true>(consumer, block, tile.blocks, product, partial)
+                    : multiply_whole<false>(consumer, block, tile.blocks, product, partial))
+        break;
+      multiply_in_bands(consumer, block, col_dense, product, partial);
+      if (++block == tile.blocks) break;
+    }
     // The consumer's own rows of the last stage serve as scratch memory.
     const int row = consumer.warpgroup_row();
     uint8_t* own = consumer.a() + row * (col_dense ? 256 : 128);
-    const split::Region<S::kCols> region{
-        job, tile, row, 2 + consumer.warpgroup(), {own, own + (col_dense ? 64 : S::kRows) * 128}};
+    const split::Region<S::kCols> region{job,
+                                         in_local_memory,
+                                         row,
+                                         kFirstBarrier + consumer.warpgroup(),
+                                         {own, own + (col_dense ? 64 : S::kRows) * 128}};
     if (product.finish(region, partial)) fence_proxy_async();
-    __syncwarp();
-    consumer.release(consumer.stage);
-    consumer.advance();
+    release_stage(consumer);
   }
 };
 

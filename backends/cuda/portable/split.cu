@@ -42,16 +42,21 @@ class SplitMainloop {
       __syncthreads();
       fill_b(block + 1);
       const auto* notes = reinterpret_cast<const split::ColumnNote*>(b_stage(block) + 2 * kPlaneBytes);
-      const StagedA rows{job_.a, shared_};
-      product.load(rows);
-      split::Fragments a[kSteps];
+      const split::AnyStagedRows<S::kRows> rows{shared_, warp_row() + lane() / 4, is_col_dense(job_.a.layout)};
+      const bool in_bands = product.load(rows, notes);
+#pragma unroll 1
+      for (bool first = true;; first = false, product.load_band(rows, false)) {
+        bool more = in_bands && product.keep_band(block, first);
+        split::Fragments a[kSteps];
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) product.split(step, a[step]);
-      product.record(block, rows, a, notes);
-      __syncthreads();
-      fill_a(block + 1);
-      multiply_block(a, b_stage(block), partial);
-      product.add(partial, notes);
+        for (int step = 0; step < kSteps; ++step) product.split(step, a[step]);
+        if (!in_bands) product.record(block, rows, a);
+        more = __syncthreads_or(more);
+        if (!more) fill_a(block + 1);
+        multiply_block(a, b_stage(block), partial);
+        product.add(partial, notes);
+        if (!more) break;
+      }
     }
     __syncthreads();
     const int region = threadIdx.x / split::kRegionThreads;
@@ -74,16 +79,6 @@ class SplitMainloop {
   static __device__ int lane() { return threadIdx.x % 32; }
   static __device__ int warp_row() { return threadIdx.x / 32 * 16; }
   __device__ uint8_t* b_stage(int block) const { return shared_ + S::kABytes + (block & 1) * kRecordBytes; }
-
-  struct StagedA {
-    const Operand& operand;
-    const uint8_t* stage;
-
-    __device__ __forceinline__ void load(float (&x)[2][16]) const {
-      with_orientation(operand,
-                       [&](auto col_dense) { split::StagedRows<col_dense, S::kRows>{stage, warp_row()}.load(x); });
-    }
-  };
 
   __device__ __forceinline__ void fill_a(int block) {
     if (block < tile_.blocks) a_.load(shared_, block + 1 < tile_.blocks ? S::kBlockK : last_valid_k_);

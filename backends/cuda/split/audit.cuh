@@ -13,19 +13,22 @@ constexpr float kSafeSize = 0x1p24f;
 
 // What a line's blocks have held so far.
 struct LineHistory {
-  static constexpr int kAllZero = -1, kNoSelection = -2;
-
-  float size = 0.0f;  // the greatest of the blocks' norms for a column, and of their tops for a row
+  // The greatest of the blocks' sizes: a column's norm, or half of a bound on a row's values. It is exactly 1 for a
+  // block that holds a lone 1, and seldom otherwise.
+  float size = 0.0f;
   float loss = 0.0f;  // the sum of the lossy blocks' units
   float last_unit;
-  int selection = kAllZero;  // the only block that is not zero, if that may hold a lone 1
+  BlockMask nonzero = 0;
 
-  __device__ __forceinline__ void add_nonzero(int block, float block_size, bool may_select) {
+  __device__ __forceinline__ void add_nonzero(int block, float block_size) {
     size = fmaxf(size, block_size);
-    selection = selection == kAllZero & may_select ? block : kNoSelection;
+    nonzero |= 1u << (block & 31);
   }
 
-  __device__ bool needs_audit() const { return loss > 0.0f | size >= kSafeSize | selection >= 0; }
+  __device__ BlockMask mask() const { return size < INFINITY ? nonzero : 0; }
+  // The first block in which the line may select, or -1.
+  __device__ int selection() const { return size == 1.0f & __popc(nonzero) == 1 ? __ffs(nonzero) - 1 : -1; }
+  __device__ bool needs_audit() const { return loss > 0.0f | size >= kSafeSize | selection() >= 0; }
 };
 
 template <int kCols>
@@ -35,34 +38,35 @@ class Audit {
   // An element's losses are in budget if its mass is at least row.loss * col.norm + row.norm * col.loss.
   struct alignas(16) Bounds {
     float norm, loss, last_unit;
-    int selected;  // see find_selection
+    BlockMask mask;
 
     static __device__ Bounds of(const LineHistory& line, float norm, Side side) {
-      return {norm, line.loss * (side.loss / kLossBudget * kHeadroom), line.last_unit};
+      return {norm, line.loss * (side.loss / kLossBudget * kHeadroom), line.last_unit, line.mask()};
     }
   };
   static_assert(kCols * sizeof(Bounds) <= kScratchBytes);
 
  public:
   // `acc` and `last`, the last block's product, are scaled by the headroom. `rows` are the thread's two, and `col` is
-  // column thread() % kCols. Leaves the true results in `acc`, and returns whether it has used the scratch memory.
+  // column thread() % kCols, whose norm was at most `col_norm` wherever a row was lossy. Leaves the true results in
+  // `acc`, and returns whether it has used the scratch memory.
   static __device__ __forceinline__ bool run(const Region<kCols>& region, const LineHistory (&rows)[2],
-                                             const LineHistory& col, const float (&last)[kCount],
+                                             const LineHistory& col, float col_norm, const float (&last)[kCount],
                                              float (&acc)[kCount]) {
     const bool audits = region.any(rows[0].needs_audit() | rows[1].needs_audit() | col.needs_audit());
     Bounds* cols = static_cast<Bounds*>(region.scratch[0]);
     uint64_t doubtful = 0;
     if (audits) {
-      if (region.thread() < kCols) cols[region.thread()] = Bounds::of(col, col.size, kCol);
+      if (region.thread() < kCols) cols[region.thread()] = Bounds::of(col, col_norm, kCol);
       region.meet();
       doubtful = find_doubtful(rows, cols, last, acc);
     }
 #pragma unroll
     for (float& sum : acc) sum *= 1 / (kHeadroom * kHeadroom);
-    const bool may_select = max(max(rows[0].selection, rows[1].selection), col.selection) >= 0;
+    const bool may_select = max(max(rows[0].selection(), rows[1].selection()), col.selection()) >= 0;
     if (rarely(audits && region.any(doubtful != 0 | may_select))) {
-      if (rarely(region.any(may_select))) gather(region, rows, col, cols, acc, doubtful);
-      Repair<kCols>::run(region, doubtful, acc);
+      if (rarely(region.any(may_select))) gather(region, rows, col, acc, doubtful);
+      Repair<kCols>::run(region, doubtful, {rows[0].mask(), rows[1].mask()}, [&](int i) { return cols[i].mask; }, acc);
     }
     return audits;
   }
@@ -85,35 +89,37 @@ class Audit {
     return word(1) << 32 | word(0);
   }
 
-  static constexpr int kAbsent = -3;
+  static constexpr int kNoSelection = -1, kAbsent = -2;
 
-  // The one k at which the line is not zero; negative if there is none such in `block`.
+  // The one k at which the line is not zero, if there is just one. Only every 32nd block from `block` on can hold any.
   static __device__ __forceinline__ int find_selection(const Line& line, int block, int64_t k) {
     if (!line.exists) return kAbsent;
-    if (block < 0) return LineHistory::kNoSelection;
     int nonzeros = 0, selected = 0;
+#pragma unroll 1
+    for (int64_t first = block * kBlockK; first >= 0 && first < k && nonzeros < 2; first += 32 * kBlockK) {
 #pragma unroll 16
-    for (int i = block * kBlockK; i < (block + 1) * kBlockK; ++i) {
-      if (line.load(i, i < k) != 0.0f) ++nonzeros, selected = i;
+      for (int i = 0; i < kBlockK; ++i) {
+        if (line.load(first + i, first + i < k) != 0.0f) ++nonzeros, selected = first + i;
+      }
     }
-    return nonzeros == 1 ? selected : LineHistory::kNoSelection;
+    return nonzeros == 1 ? selected : kNoSelection;
   }
 
   // Two parts hold 23 of a value's 24 bits, so what a selection picks is read again. A finite result shows that the
   // zeros have met no infinity.
   static __device__ __forceinline__ void gather(const Region<kCols>& region, const LineHistory (&rows)[2],
-                                                const LineHistory& col, Bounds* cols, float (&acc)[kCount],
-                                                uint64_t& doubtful) {
+                                                const LineHistory& col, float (&acc)[kCount], uint64_t& doubtful) {
     const int thread = region.thread();
     const Line lines[2] = {region.row(region.row_of(0)), region.row(region.row_of(2))};
     const int own = find_selection(region.row(region.row_of(thread % 2 * 2)),
-                                   thread % 2 ? rows[1].selection : rows[0].selection, region.k());
+                                   thread % 2 ? rows[1].selection() : rows[0].selection(), region.k());
     const int of_row[2] = {__shfl_sync(kWholeWarp, own, 0, 4), __shfl_sync(kWholeWarp, own, 1, 4)};
-    if (thread < kCols) cols[thread].selected = find_selection(region.col(thread), col.selection, region.k());
+    int* of_col = static_cast<int*>(region.scratch[1]);
+    if (thread < kCols) of_col[thread] = find_selection(region.col(thread), col.selection(), region.k());
     region.meet();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int by_row = of_row[i / 2 % 2], by_col = cols[region.col_of(i)].selected, k = max(by_row, by_col);
+      const int by_row = of_row[i / 2 % 2], by_col = of_col[region.col_of(i)], k = max(by_row, by_col);
       const bool picked = k >= 0 & min(by_row, by_col) != kAbsent & fabsf(acc[i]) < INFINITY;
       const float product = lines[i / 2 % 2].load(k, picked) * region.col(region.col_of(i)).load(k, picked);
       if (picked) acc[i] = product, doubtful &= ~(uint64_t{1} << i);

@@ -14,15 +14,17 @@ namespace fusedops::split {
 class ColumnNote {
  public:
   ColumnNote() = default;
-  __device__ ColumnNote(Scale scale, float norm, bool lossy, bool shared_scale) {
+  __device__ ColumnNote(Scale scale, float norm, bool lossy, bool shared_scale, bool sparse) {
     const uint32_t short_norm = (__float_as_uint(fminf(norm, INFINITY)) + 0xffff) >> 16;
-    bits_ = uint32_t{shared_scale} << 31 | __float_as_uint(scale.unit()) | lossy << 16 | short_norm;
+    bits_ = uint32_t{shared_scale} << 31 | __float_as_uint(scale.unit()) | sparse << 17 | lossy << 16 | short_norm;
   }
 
   __device__ float unit() const { return __uint_as_float(bits_ & 0x7f800000); }
   // The sum of the magnitudes, rounded up.
   __device__ float norm() const { return __uint_as_float(bits_ << 16); }
   __device__ bool lossy() const { return bits_ & 1 << 16; }
+  // Some column of the record is largely zeros, or has its weight in a few values.
+  __device__ bool sparse() const { return bits_ & 1 << 17; }
   // Every column of the record has this unit, which makes adding a block's product cheaper.
   __device__ bool shared_scale() const { return bits_ >> 31; }
 

@@ -13,6 +13,18 @@ namespace fusedops::split {
 constexpr int kRegionRows = 64, kRegionThreads = 128;
 constexpr int kScratchBytes = 8192;
 
+// Meets at a named barrier, and tells whether `vote` holds in any of the four warps' threads.
+__device__ inline bool any_in_region(int barrier, bool vote) {
+  uint32_t result;
+  asm volatile(
+      "{\n.reg .pred vote, any;\nsetp.ne.u32 vote, %2, 0;\n"
+      "bar.red.or.pred any, %1, 128, vote;\nselp.u32 %0, 1, 0, any;\n}"
+      : "=r"(result)
+      : "r"(barrier), "r"(uint32_t{vote})
+      : "memory");
+  return __any_sync(kWholeWarp, result);  // tells the compiler that branches on it keep the warp together
+}
+
 // A row of A or a column of B, from the tile's first block on.
 struct Line {
   const float* data;
@@ -55,17 +67,7 @@ struct Region {
 
   __device__ void meet() const { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
 
-  // Meets, and tells whether `vote` holds in any of the four warps' threads.
-  __device__ bool any(bool vote) const {
-    uint32_t result;
-    asm volatile(
-        "{\n.reg .pred vote, any;\nsetp.ne.u32 vote, %2, 0;\n"
-        "bar.red.or.pred any, %1, 128, vote;\nselp.u32 %0, 1, 0, any;\n}"
-        : "=r"(result)
-        : "r"(barrier), "r"(uint32_t{vote})
-        : "memory");
-    return __any_sync(kWholeWarp, result);  // tells the compiler that branches on it keep the warp together
-  }
+  __device__ bool any(bool vote) const { return any_in_region(barrier, vote); }
 };
 
 }  // namespace fusedops::split

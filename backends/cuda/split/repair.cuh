@@ -8,23 +8,49 @@
 
 namespace fusedops::split {
 
+// Bit i is clear if the line is zero in every block whose number is i modulo 32. Results that need repair are mostly
+// those of sparse lines, whose few terms give them little mass. A line that is not finite, against which not even zeros
+// may be skipped, has no bit set.
+using BlockMask = uint32_t;
+
 template <int kCols>
 class Repair {
   static constexpr int kCount = kCols / 2;
-  static constexpr int kSlabK = 8, kPitch = kRegionRows + kCols + 4;  // a slab is [k][rows, then columns]
+  static constexpr int kSlabK = 8,
+                       kPitch = kRegionRows + kCols + 4;  // a slab is [k][rows, then columns]
   static_assert(kSlabK * kPitch * sizeof(float) <= kScratchBytes);
+  // Times on an H100, in units of one block of one dot product: to start on one, for a block of which neither line is
+  // dense, and for a block of all_at_once().
+  static constexpr int kDotStartCost = 6, kStridedCost = 3, kSlabsCost = 12 + kCols / 16;
 
  public:
-  // Bit i of `chosen` stands for the thread's accumulator i. Every thread of the region calls this.
-  static __device__ __forceinline__ void run(const Region<kCols>& region, uint64_t chosen, float (&acc)[kCount]) {
+  // Bit i of `chosen` stands for the thread's accumulator i. `col_mask(col)` gives a column's BlockMask. Every thread
+  // of the region calls this.
+  template <typename ColMask>
+  static __device__ __forceinline__ void run(const Region<kCols>& region, uint64_t chosen,
+                                             const BlockMask (&row_masks)[2], ColMask col_mask, float (&acc)[kCount]) {
     if (!region.row(region.row_of(0)).exists) chosen &= 0xcccccccccccccccc;
     if (!region.row(region.row_of(2)).exists) chosen &= 0x3333333333333333;
-    const int in_warp = __reduce_add_sync(kWholeWarp, __popcll(chosen));
-    if (region.any(in_warp > min(kCols / 4, region.tile.blocks + 2))) return all_at_once(region, chosen, acc);
+    const auto mask_of_first = [&](uint64_t elements) {
+      const int index = max(__ffsll(elements) - 1, 0);
+      const BlockMask row = index & 2 ? row_masks[1] : row_masks[0], col = col_mask(region.col_of(index));
+      return row && col ? row & col : ~0u;
+    };
+    const int laps = ceil_div(region.tile.blocks, 32);
+    const int block_cost = region.job.a.col_stride > 1 && region.job.b.col_stride > 1 ? kStridedCost : 1;
+    uint32_t dot_cost = 0;
+    for (uint64_t rest = chosen; rest; rest &= rest - 1) {
+      dot_cost +=
+          kDotStartCost + block_cost * min(min(__popc(mask_of_first(rest)) * laps, region.tile.blocks), 1 << 18);
+    }
+    if (region.any(__reduce_add_sync(kWholeWarp, dot_cost) / kSlabsCost > region.tile.blocks)) {
+      return all_at_once(region, chosen, acc);
+    }
     while (const uint32_t lanes = __ballot_sync(kWholeWarp, chosen != 0)) {
       const int owner = __ffs(lanes) - 1, index = __shfl_sync(kWholeWarp, __ffsll(chosen) - 1, owner);
+      const BlockMask mask = __shfl_sync(kWholeWarp, mask_of_first(chosen), owner);
       const Line col = region.col(region.col_of(index, owner));
-      const float sum = dot(region.row(region.row_of(index, owner)), col, col.exists ? region.k() : 0);
+      const float sum = dot(region.row(region.row_of(index, owner)), col, region.k(), col.exists ? mask : 0, laps);
       const int own_index = owner == threadIdx.x % 32 ? index : -1;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) acc[i] = i == own_index ? sum : acc[i];
@@ -33,13 +59,14 @@ class Repair {
   }
 
  private:
-  // By a whole warp, a block for each lane.
-  static __device__ __forceinline__ float dot(const Line& row, const Line& col, int64_t k) {
+  // By a whole warp. Its lanes take the blocks of `mask` in turn.
+  static __device__ __forceinline__ float dot(const Line& row, const Line& col, int64_t k, BlockMask mask, int laps) {
     constexpr int kAtOnce = 32;
+    const int per_lap = __popc(mask);
     float total = 0.0f;
 #pragma unroll 1
-    for (int64_t round = 0; round < k; round += 32 * kBlockK) {
-      const int64_t first = round + threadIdx.x % 32 * kBlockK;
+    for (int item = threadIdx.x % 32; item / 32 * 32 < per_lap * laps; item += 32) {
+      const int64_t first = int64_t{item / per_lap * 32 + int(__fns(mask, 0, item % per_lap + 1))} * kBlockK;
       const float *a = row.data + first * row.stride, *b = col.data + first * col.stride;
       int remaining = max(min(k - first, int64_t{kBlockK}), int64_t{0});
       float sum = 0.0f;
