@@ -57,7 +57,7 @@ def _layer(index: int, weight: Tensor, bias: Tensor | None, activation: Any) -> 
     if activation is None:
         return Layer(weight, bias)
     if isinstance(activation, TENSOR_TYPES):
-        return Layer(weight, bias, activation, "prelu")
+        return Layer(weight, bias, activation, "prelu")  # type: ignore[arg-type]
     name, expected = f"activations[{index}]", "None, PReLU's slopes or one of"
     if not isinstance(activation, str):
         return Layer(weight, bias, None, "prelu", as_number("mlp", name, activation, f"{expected} {_NAMES}"))

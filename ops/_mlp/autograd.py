@@ -54,10 +54,10 @@ def setup_context(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, .
 def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     wanted, tensors, steps = [*wanted_gradients(ctx, weight=2), False, False], ctx.saved_tensors, []
     for index, (_, bias_dtype, _, activation, slope) in enumerate(ctx.layers):
-        x, *others = tensors[4 * index : 4 * index + 4]
+        x, saved, weight, alpha = tensors[4 * index : 4 * index + 4]
         wants_weight, wants_bias, wants_alpha = wanted[2 + FIELDS * index :][:3]
         sums = DTYPE_CODES[bias_dtype if wants_bias else None], wants_alpha
-        steps.append(Step(x if wants_weight else None, *others, ACTIVATIONS[activation], slope, *sums))
+        steps.append(Step(x if wants_weight else None, saved, weight, alpha, ACTIVATIONS[activation], slope, *sums))
 
     is_plain = type(grads[0]) in _KERNEL_TYPES and not compat.is_transformed()
     if is_plain and all(grad is None for grad in grads[1:]) and not needs_autograd(grads[0], *tensors):

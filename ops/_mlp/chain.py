@@ -13,7 +13,8 @@ from .spec import MAX_DEPTH, MAX_INPUTS, MAX_WIDTH, Layer, flatten
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _KERNEL_TYPES = frozenset([Tensor, nn.Parameter, type(None), *compat.TRACING_TENSORS])
-_MAX_WEIGHT_BYTES = 80 * 1024  # of one layer: what fits in the shared memory of every card, beside the rest
+# Shared memory for a layer's weights and 128 rows of its input. Past this, an H100 has no room for the next layer's.
+_MAX_LAYER_BYTES = 144 * 1024
 
 
 def has_kernel(x: Tensor) -> bool:
@@ -39,8 +40,8 @@ def _fits(layer: Layer, most_inputs: int) -> bool:
     if not all(type(tensor) in _KERNEL_TYPES for tensor in layer[:3]) or weight.dim() != 2:
         return False
     n, k = weight.shape
-    padded_bytes = (n + 15) // 16 * ((k + 15) // 16) * 256 * weight.element_size()
-    return 0 < n <= MAX_WIDTH and 0 < k <= most_inputs and padded_bytes <= _MAX_WEIGHT_BYTES
+    padded_bytes = ((n + 31) // 32 * 32 + 128) * ((k * weight.element_size() + 127) // 128 * 128)
+    return 0 < n <= MAX_WIDTH and 0 < k <= most_inputs and padded_bytes <= _MAX_LAYER_BYTES
 
 
 def run_fused(x: Tensor, layers: Sequence[Layer], caller: str) -> Tensor:

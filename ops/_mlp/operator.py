@@ -20,13 +20,14 @@ KERNEL = Kernel("mlp", backends=("cuda",), optional=True)
 
 
 def cast_for_autocast(x: Tensor, layers: Sequence[Layer]) -> tuple[Tensor, list[Layer]]:
-    cast = [Layer(cast_operand(w), cast_term(bias), cast_term(alpha), *rest) for w, bias, alpha, *rest in layers]
+    cast = [Layer(cast_operand(y.weight), cast_term(y.bias), cast_term(y.alpha), y.activation, y.slope) for y in layers]
     return cast_operand(x), cast
 
 
 def _one_by_one(run: Callable[[Problem], Sequence[Any]], x: Tensor, caller: str, *fields: Any) -> tuple[Tensor, ...]:
     """What the op that keeps its results gives, from a function that gives a product's output and z."""
-    layers, results = layers_of(fields), []
+    layers = layers_of(fields)
+    results: list[Tensor] = []
     check(caller, x, layers)
     for layer in layers:
         found = run(layer.problem(x, caller))

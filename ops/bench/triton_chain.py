@@ -43,7 +43,7 @@ def _activate(z, alpha, N: tl.constexpr, ACTIVATION: tl.constexpr):  # type: ign
     return z
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["m"])
 def _kernel(  # type: ignore[no-untyped-def]
     x,
     weights,
@@ -60,18 +60,17 @@ def _kernel(  # type: ignore[no-untyped-def]
     BLOCK_M: tl.constexpr,
     IS_PERSISTENT: tl.constexpr,
 ):
-    # Loads that do not depend on the tile are moved out of the loop, where there is one.
     layers = ()
     if IS_PERSISTENT:
         for i in tl.static_range(DEPTH):
-            layers += (_load_layer(weights[i], biases[i], WIDTHS[i], WIDTHS[i + 1], 0, BLOCKS[i], BLOCKS[i + 1]),)
+            layers += (_load_layer(weights[i], biases[i], WIDTHS[i], WIDTHS[i + 1], 0, BLOCKS[i], BLOCKS[i + 1]),)  # type: ignore
     first = tl.program_id(0)
     for step in tl.range(tl.cdiv(tl.cdiv(m, BLOCK_M) - first, tl.num_programs(0)) if IS_PERSISTENT else 1):
         rows = (first + step * tl.num_programs(0)) * BLOCK_M + tl.arange(0, BLOCK_M)
         h = _load_rows(x, rows, m, WIDTHS[0], 0, BLOCKS[0])
         for i in tl.static_range(DEPTH):
             if IS_PERSISTENT:
-                weight, bias = layers[i]
+                weight, bias = layers[i]  # type: ignore[var-annotated]
             else:
                 weight, bias = _load_layer(weights[i], biases[i], WIDTHS[i], WIDTHS[i + 1], 0, BLOCKS[i], BLOCKS[i + 1])
             z = tl.dot(h, weight, input_precision=PRECISION)

@@ -32,7 +32,8 @@ def _only_the_kernels(monkeypatch):
 def check_layers(x, *lists):
     """Returns each layer's output."""
     layers = [api._layer(index, *fields) for index, fields in enumerate(zip(*lists, strict=True))]
-    results, out = by_layer(layers, operator.with_results(x, "mlp", *flatten(layers))), ops.mlp(x, *lists)
+    results = by_layer(layers, operator.with_results(x, "mlp", *flatten(layers)))
+    out = operator.fused_mlp(x, "mlp", *flatten(layers))
     torch.testing.assert_close(out, results[-1][0], rtol=0, atol=0, equal_nan=True)
     for layer, (out, z) in zip(layers, results, strict=True):
         problem = layer.problem(x, "mlp")
@@ -71,7 +72,7 @@ def test_small_pass(widths, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("widths", [*CHAINS, (128,) * 9, (512, 32, 8)])
+@pytest.mark.parametrize("widths", [*CHAINS, (128,) * 9, (224, 32, 8)])
 def test_many_turns_for_each_warp(widths, dtype):
     arguments = make_chain(widths, ["tanh"] * (len(widths) - 1), dtype, "cuda", (150_001,), requires_grad=True)
     with torch.no_grad():

@@ -92,7 +92,8 @@ Tensors mlp(const Tensor& x, const Tensors& weights, const OptionalTensors& bias
     chain->layers[i].bias = *bias;
   }
 
-  if (!is_forced && !fusedops_mlp_wins(&*chain)) return one_by_one(*chain, x, weights, biases, alphas, keep);
+  if (!is_forced && !fusedops_mlp_wins(&*chain, x.device.index))
+    return one_by_one(*chain, x, weights, biases, alphas, keep);
 
   const Call call(x.device);
   Tensors results;

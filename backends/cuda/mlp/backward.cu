@@ -101,7 +101,8 @@ __global__ void __launch_bounds__(32 * S::kMostWarps, 1) mlp_backward(const __gr
       worker.load_input(is_saved ? params.layers[index].saved : params.grad, is_saved ? rows : worker.rows());
     };
     wait_for_blocks();
-    Tile<T, kSpans> dz = read_tile<T, kSpans>(worker.input(), spans_of(params.grad.cols));
+    Tile<T, kSpans> dz = {};
+    read_tile(dz, worker.input(), spans_of(params.grad.cols));
     Tile<float, kSpans> acc;
     unrolled<kSpans>([&](int s) { unrolled<16>([&](int i) { acc.spans[s][i] = dz.spans[s][i]; }); });
     load_from(0);
@@ -121,16 +122,14 @@ __global__ void __launch_bounds__(32 * S::kMostWarps, 1) mlp_backward(const __gr
         if (layer.dbias != kUnwanted) {
           unrolled<kSpans>(spans, [&](int s) { add_column_sums(sums + 4 * (layer.dbias + s * kSpan), acc.spans[s]); });
         }
-        dz = rounded<T>(acc);
-        if (layer.dz) store_tile(dz, worker.staging, layer.dz, layer.n, 0, rows);
+        round_tile(dz, acc, spans);
+        if (layer.dz) store_tile<T>(dz, worker.staging, layer.dz, layer.n, 0, rows);
         clear_padding(dz, layer.n);
       }
       if (p == chain.panel_count) break;
-      acc = {};
-      worker.template accumulate<true>(acc, dz, p);
+      worker.template multiply<true>(acc, dz, p, [](int) { return Span<float>{}; });
       if (const int dx_panel = p + 1 - chain.depth; dx_panel >= 0) {
-        store_tile(rounded<T>(acc), worker.staging, params.dx, params.dx_cols, dx_panel * S::kWidth, rows);
-        acc = {};  // tells the compiler that its registers are free
+        store_tile<T>(acc, worker.staging, params.dx, params.dx_cols, dx_panel * S::kWidth, rows);
       }
     }
   }
@@ -199,13 +198,13 @@ void add_panels(ChainLaunch<S>& run, const MlpLayer& layer) {
 
 // Runs as many layers before `end` as fit in shared memory, and moves `end` and `grad` back past them.
 template <typename S>
-Status launch_run(const Launch& launch, int shared_limit, const Mlp& mlp, const MlpGradients* gradients, void* dx,
-                  int& end, Matrix& grad) {
+Status launch_run(const Launch& launch, const Mlp& mlp, const MlpGradients* gradients, void* dx, int& end,
+                  Matrix& grad) {
   for (int first = 0; first < end; ++first) {
     BackwardParams params;
     JoinParams join = {};
     const int depth = end - first;
-    ChainLaunch<S> run(launch, shared_limit, params.chain, mlp.m, depth);
+    ChainLaunch<S> run(launch, params.chain, mlp.m, depth);
     for (int index = 0; index < depth; ++index) {
       const MlpLayer& layer = mlp.layers[end - 1 - index];
       const MlpGradients& wanted = gradients[end - 1 - index];
@@ -246,17 +245,16 @@ using namespace fusedops::mlp;
 Status fusedops_mlp_backward(const Mlp* mlp, const Matrix* grad, const MlpGradients* gradients, void* dx,
                              const Context* context) {
   Launch launch;
-  int shared_limit;
-  FUSEDOPS_TRY(prepare_chain_launch(*context, launch, shared_limit));
+  FUSEDOPS_TRY(prepare_launch(*context, launch));
   Matrix upstream = *grad;
   for (int end = mlp->depth; end > 0;) {
     const auto run = [&](auto shape) {
-      return launch_run<decltype(shape)>(launch, shared_limit, *mlp, gradients, dx, end, upstream);
+      return launch_run<decltype(shape)>(launch, *mlp, gradients, dx, end, upstream);
     };
     FUSEDOPS_TRY(for_element_type(grad->dtype, [&](auto type) -> Status {
       using T = decltype(type);
       constexpr bool kIsHalf = sizeof(T) == 2;
-      return widest_layer(*mlp) <= 64 ? run(Shape<T, 64, kIsHalf ? 20 : 12>{}) : run(Shape<T, 128, kIsHalf ? 12 : 8>{});
+      return widest_layer(*mlp) <= 64 ? run(Shape<T, 64, kIsHalf ? 16 : 12>{}) : run(Shape<T, 128, kIsHalf ? 12 : 8>{});
     }));
   }
   return nullptr;

@@ -53,12 +53,19 @@ class Worker {
   // Whether this warp's warpgroup has rows left.
   __device__ bool has_rows() const { return first_row_ - warp % 4 * kBlockRows < chain_.m; }
   __device__ Rows rows() const { return {first_row_, int(min(chain_.m - first_row_, int64_t{kBlockRows}))}; }
-  __device__ void advance() { first_row_ += gridDim.x * warps() * kBlockRows; }
+  __device__ void advance() { first_row_ += row_step(); }
   __device__ int warps() const { return blockDim.x / 32; }
 
   __device__ uint32_t input() const { return staging + kBlockBytes; }
   __device__ uint32_t rest() const { return shared + chain_.rest_offset; }
-  __device__ void load_input(const View& view, Rows rows) const { load_blocks<T>(input(), kBlockBytes, view, rows); }
+  __device__ void load_input(const View& view, Rows rows) const {
+    // Single 16-bit values have to be waited for, so L2 is asked for the rows after these.
+    const int64_t later_row = rows.first + row_step() + lane_index();
+    if (sizeof(T) == 2 && !view.piece_bytes && lane_index() <= kBlockRows && later_row < chain_.m) {
+      prefetch_l2(view.data + later_row * view.row_stride);
+    }
+    load_blocks<T>(input(), kBlockBytes, view, rows);
+  }
 
   __device__ void load_weights() const {
     for_each_strip([&](const Panel& panel, int, int first) {
@@ -90,16 +97,19 @@ class Worker {
     unrolled<S::kSpans>([&](int s) { shared_at<float>(target + 4 * (s * kSpan + lane_index())) = values[s]; });
   }
 
-  template <bool kTransposed>
-  __device__ __forceinline__ void accumulate(Tile<float, S::kSpans>& acc, const Tile<T, S::kSpans>& a, int p) const {
+  // acc = a @ panel number p + addend(s).
+  template <bool kTransposed, typename Addend>
+  __device__ __forceinline__ void multiply(Tile<float, S::kSpans>& acc, const Tile<T, S::kSpans>& a, int p,
+                                           Addend addend) const {
     const Panel& panel = chain_.panels[p];
-    Product<T>::template accumulate<kTransposed>(acc, a, panel, shared + panel.offset, scales(p));
+    Product<T>::template multiply<kTransposed>(acc, a, panel, shared + panel.offset, scales(p), addend);
   }
 
   uint32_t shared, staging;
   int warp;
 
  private:
+  __device__ uint32_t row_step() const { return gridDim.x * warps() * kBlockRows; }
   __device__ uint32_t scales(int p) const { return shared + chain_.scales_offset + p * S::kScaleBytes; }
 
   // Calls body(panel, its index, first row) for this warp's share of the panels' strips of 16 rows. The first warps
@@ -133,14 +143,20 @@ inline int widest_layer(const Mlp& mlp) {
   return std::max_element(mlp.layers, mlp.layers + mlp.depth, [](auto& a, auto& b) { return a.n < b.n; })->n;
 }
 
+// The most shared memory that a block may have; 0 if the card cannot be asked.
+inline int shared_limit_of(int device) {
+  int bytes = 0;
+  return status_of(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) ? 0 : bytes;
+}
+
 // Lays out shared memory for a run of layers, and launches its kernel.
 template <typename S>
 class ChainLaunch {
  public:
   using T = typename S::T;
 
-  ChainLaunch(const Launch& launch, int shared_limit, Chain& chain, int64_t m, int depth)
-      : launch_(launch), shared_limit_(shared_limit), chain_(chain) {
+  ChainLaunch(const Launch& launch, Chain& chain, int64_t m, int depth)
+      : launch_(launch), shared_limit_(shared_limit_of(launch.device)), chain_(chain) {
     chain.m = m, chain.depth = depth, chain.panel_count = chain.buffers_offset = 0;
   }
 
@@ -182,10 +198,5 @@ class ChainLaunch {
   int shared_limit_, warps_ = 0, shared_bytes_ = 0;
   Chain& chain_;
 };
-
-inline Status prepare_chain_launch(const Context& context, Launch& launch, int& shared_limit) {
-  FUSEDOPS_TRY(prepare_launch(context, launch));
-  return status_of(cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device));
-}
 
 }  // namespace fusedops::mlp

@@ -35,11 +35,13 @@ __device__ __forceinline__ Value sum_over_row(Value value) {
 }
 
 // Orders the magnitudes of float32 values as unsigned numbers, with zero last.
-__device__ __forceinline__ uint32_t nonzero_rank(uint32_t bits) { return 2 * bits - 1; }
+__device__ __forceinline__ uint32_t nonzero_rank(uint32_t bits, uint32_t two = 2) { return two * bits - 1; }
 
 // Finds the scales of the thread's two rows, and returns whether any row of the warp has a threshold.
 template <int kExponentLimit, int kSpans>
 __device__ __forceinline__ bool find_scales(RowScale (&scales)[2], const Tile<float, kSpans>& tile, int spans) {
+  // A multiplier that the compiler cannot see keeps the ranks off the pipe that the comparisons fill.
+  const uint32_t two = 2 * gridDim.z;
   float largest[2] = {};
   uint32_t smallest[2] = {nonzero_rank(0), nonzero_rank(0)};
   unrolled<kSpans>(spans, [&](int s) {
@@ -47,7 +49,8 @@ __device__ __forceinline__ bool find_scales(RowScale (&scales)[2], const Tile<fl
       const float first = tile.spans[s][2 * j], second = tile.spans[s][2 * j + 1];
       const int r = row_of(2 * j);
       largest[r] = fmaxf(largest[r], fmaxf(fabsf(first), fabsf(second)));
-      smallest[r] = min(min(smallest[r], nonzero_rank(__float_as_uint(first))), nonzero_rank(__float_as_uint(second)));
+      smallest[r] =
+          min(min(smallest[r], nonzero_rank(__float_as_uint(first), two)), nonzero_rank(__float_as_uint(second), two));
     });
   });
   bool is_lossy[2], is_huge[2], is_power_of_two[2], is_unusual = false;
@@ -122,7 +125,8 @@ struct Product<float> {
   __device__ __forceinline__ static void prepare(const Panel& panel, uint32_t weights, int first_row,
                                                  uint32_t vectors) {
     const uint32_t blocks = weights + first_row * kRowBytes;
-    const auto tile = read_tile<float, kSpans>(blocks, spans_of(panel.k), panel.pitch());
+    Tile<float, kSpans> tile;
+    read_tile(tile, blocks, spans_of(panel.k), panel.pitch());
     RowScale scales[2];
     find_scales<kWeightExponentLimit>(scales, tile, spans_of(panel.k));
     __syncwarp();
@@ -143,10 +147,11 @@ struct Product<float> {
     });
   }
 
-  // acc += a @ weight^T.
-  template <bool, int kSpans>
-  __device__ __forceinline__ static void accumulate(Tile<float, kSpans>& acc, const Tile<float, kSpans>& a,
-                                                    const Panel& panel, uint32_t weights, uint32_t vectors) {
+  // acc = a @ weight^T + addend(s).
+  template <bool, int kSpans, typename Addend>
+  __device__ __forceinline__ static void multiply(Tile<float, kSpans>& acc, const Tile<float, kSpans>& a,
+                                                  const Panel& panel, uint32_t weights, uint32_t vectors,
+                                                  Addend addend) {
     using Sums = Group<kSpans>;
     const int n_spans = spans_of(panel.n), k_spans = spans_of(panel.k), pitch = panel.pitch();
     const uint32_t thresholds = vectors + 4 * kSpans * kSpan;
@@ -160,20 +165,20 @@ struct Product<float> {
     unrolled<kSpans>([&](int s) { parts[s] = s == 0 || s < k_spans ? split(a.spans[s], scales) : SplitSpan{}; });
 
     uint64_t redo = 0;
-    unrolled<kSpans / Sums::kCount>(ceil_div(n_spans, Sums::kCount), [&](int g) {
+    unrolled<kSpans / Sums::kCount>([&](int g) {
       const int first = g * Sums::kCount;
+      if (g > 0 && first >= n_spans) return unrolled<Sums::kCount>([&](int t) { acc.spans[first + t] = {}; });
       Sums large, small;
-      multiply(large, small, parts, k_spans, weights + g * Sums::kCols * kRowBytes, pitch, n_spans - first);
-      unrolled<Sums::kCount>(n_spans - first, [&](int t) {
+      multiply_parts(large, small, parts, k_spans, weights + first * kSpan * kRowBytes, pitch, n_spans - first);
+      assign(reinterpret_cast<Tile<float, Sums::kCount>&>(acc.spans[first]), n_spans - first, [&](int t) {
         const int s = first + t;
         const Span<float> inverses = broadcast(vectors, s);
-        Span<float> product;
+        Span<float> product, sum = addend(s);
         unrolled<16>(
             [&](int i) { product[i] = fmaf(small.values[16 * t + i], 1 / kLowScale, large.values[16 * t + i]); });
         if (has_thresholds) redo |= uint64_t{take_doubtful(product, scales, broadcast(thresholds, s))} << 16 * s;
-        unrolled<16>([&](int i) {
-          acc.spans[s][i] = fmaf(product[i] * inverses[i], scales[row_of(i)].inverse, acc.spans[s][i]);
-        });
+        unrolled<16>([&](int i) { sum[i] = fmaf(product[i] * inverses[i], scales[row_of(i)].inverse, sum[i]); });
+        return sum;
       });
     });
     if (!has_thresholds || !__any_sync(kWholeWarp, redo != 0)) return;
@@ -193,9 +198,9 @@ struct Product<float> {
 
   // The tensor cores truncate as they add, so the small products are summed apart from the large.
   template <int kSpans>
-  __device__ __forceinline__ static void multiply(Group<kSpans>& large, Group<kSpans>& small,
-                                                  const SplitSpan (&a)[kSpans], int k_spans, uint32_t weights,
-                                                  int pitch, int n_spans) {
+  __device__ __forceinline__ static void multiply_parts(Group<kSpans>& large, Group<kSpans>& small,
+                                                        const SplitSpan (&a)[kSpans], int k_spans, uint32_t weights,
+                                                        int pitch, int n_spans) {
     large = {}, small = {};
     with_count<kSpans>(k_spans, [&](auto count) {
       start_products();

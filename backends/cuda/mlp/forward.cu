@@ -21,7 +21,8 @@ struct ForwardParams {
   View x;
   Chain chain;
   ForwardLayer layers[kMaxMlpDepth];
-  Terms terms[2 * kMaxMlpDepth];  // the kernel's own shared memory has their copies
+  // Each layer's two, and then zeros. The kernel's own shared memory has their copies.
+  Terms terms[2 * kMaxMlpDepth + 1];
 };
 
 // The smooth activations are long, and so are called, not unrolled into every span.
@@ -43,7 +44,7 @@ __device__ __forceinline__ void activate_tile(Tile<float, kSpans>& acc, const Fo
   const auto in_line = [&](auto tag) {
     unrolled<kSpans>(spans_of(layer.n), [&](int s) {
       const Span<float> slope = broadcast(slopes, s);
-      unrolled<16>([&](int i) { acc.spans[s][i] = activate<decltype(tag)::value>(acc.spans[s][i], slope[i]); });
+      unrolled<16>([&](int i) { acc.spans[s][i] = activate<decltype(tag)::value, T>(acc.spans[s][i], slope[i]); });
     });
   };
   if (layer.activation == Activation::kPRelu) return in_line(ActivationTag<Activation::kPRelu>{});
@@ -66,56 +67,64 @@ __global__ void __launch_bounds__(32 * S::kMostWarps, 1) mlp_forward(const __gri
   if (worker.has_rows()) worker.load_input(params.x, worker.rows());
   worker.load_weights();
 #pragma unroll 1
-  for (int index = worker.warp; index < 2 * chain.depth; index += worker.warps()) {
+  for (int index = worker.warp; index < 2 * chain.depth + (sizeof(T) == 4); index += worker.warps()) {
     worker.load_vector(terms(index), params.terms[index].vector, params.terms[index].cols, params.terms[index].absent);
   }
   worker.finish_loading();
 
   const int last_input_panel = chain.panel_count - chain.depth;
+  const auto input_panel = [&](int p) { return worker.input() + p * blocks_of<T>(S::kWidth) * kBlockBytes; };
+  Tile<T, kSpans> a = {};
+  Tile<float, kSpans> acc = {};
+  const auto read_input = [&](int p) { read_tile(a, input_panel(p), spans_of(chain.panels[p].k)); };
   while (worker.has_rows()) {
     const Rows rows = worker.rows();
     worker.advance();
-    Tile<T, kSpans> a = {};
-    Tile<float, kSpans> acc;
-    const auto start_layer = [&](int index) {
-      unrolled<kSpans>([&](int s) { acc.spans[s] = broadcast(terms(2 * index), s); });
-    };
-    start_layer(0);
     wait_for_blocks();
+    read_input(0);
 #pragma unroll 1
     for (int p = 0;; ++p) {
-      const int index = p - last_input_panel;
-      const ForwardLayer layer = params.layers[max(index, 0)];
-      if (index <= 0) {
-        a = read_tile<T, kSpans>(worker.input() + p * blocks_of<T>(S::kWidth) * kBlockBytes,
-                                 spans_of(chain.panels[p].k));
+      const int index = max(p - last_input_panel, 0);
+      const ForwardLayer layer = params.layers[index];
+      const int spans = spans_of(layer.n);
+      const uint32_t bias = terms(p == 0 || index > 0 ? 2 * index : 2 * chain.depth);
+      worker.template multiply<false>(acc, a, p, [&](int s) { return broadcast(bias, s); });
+      if (index == 0) {
+        // An input that is wider than a tile takes a product for each panel.
+        if constexpr (sizeof(T) == 2 && kSpans > 1) {
+          while (p < last_input_panel) {
+            read_input(++p);
+            Product<T>::template accumulate<false>(acc, a, chain.panels[p], worker.shared + chain.panels[p].offset);
+          }
+        } else if constexpr (kSpans > 1) {
+          // In float32 there are no registers for the sums so far. They wait where the inputs that they came from were.
+          if (p > 0) unrolled<kSpans>(spans, [&](int s) { add(acc.spans[s], read_span<T>(input_panel(0), s)); });
+          if (p < last_input_panel) {
+            unrolled<kSpans>(spans, [&](int s) { write_span(input_panel(0) + s * kBlockBytes, s, acc.spans[s]); });
+            read_input(p + 1);
+            continue;
+          }
+        }
         __syncwarp();
-        if (index == 0 && worker.has_rows()) worker.load_input(params.x, worker.rows());
-      }
-      worker.template accumulate<false>(acc, a, p);
-      if (index < 0) {
-        a = {};  // tells the compiler that its registers are free
-        continue;
+        if (worker.has_rows()) worker.load_input(params.x, worker.rows());
       }
       const MlpResults& results = layer.results;
-      if (results.preactivation) store_tile(rounded<T>(acc), worker.staging, results.preactivation, layer.n, 0, rows);
+      if (results.preactivation) store_tile<T>(acc, worker.staging, results.preactivation, layer.n, 0, rows);
       activate_tile<T>(acc, layer, terms(2 * index + 1));
-      a = rounded<T>(acc);
-      if (results.out) store_tile(a, worker.staging, results.out, layer.n, 0, rows);
+      round_tile(a, acc, spans);
+      if (results.out) store_tile<T>(a, worker.staging, results.out, layer.n, 0, rows);
       if (index + 1 == chain.depth) break;
       clear_padding(a, layer.n);
-      start_layer(index + 1);
     }
   }
 }
 
 // Runs as many layers from `first` on as fit in shared memory, and moves `first` and `x` past them.
 template <typename S>
-Status launch_run(const Launch& launch, int shared_limit, const Mlp& mlp, const MlpResults* results, int& first,
-                  Matrix& x) {
+Status launch_run(const Launch& launch, const Mlp& mlp, const MlpResults* results, int& first, Matrix& x) {
   for (int depth = mlp.depth - first; depth > 0; --depth) {
     ForwardParams params;
-    ChainLaunch<S> run(launch, shared_limit, params.chain, mlp.m, depth);
+    ChainLaunch<S> run(launch, params.chain, mlp.m, depth);
     params.x = view_of(x, 0, mlp.layers[first].k);
     for (int index = 0; index < depth; ++index) {
       const MlpLayer& layer = mlp.layers[first + index];
@@ -127,7 +136,8 @@ Status launch_run(const Launch& launch, int shared_limit, const Mlp& mlp, const 
       params.terms[2 * index] = {layer.bias, layer.n, kNoBias};
       params.terms[2 * index + 1] = {layer.alpha, layer.n, layer.slope};
     }
-    if (!run.fit_warps(params.x.cols, 2 * depth * S::kVectorBytes, 0)) continue;
+    params.terms[2 * depth] = {{}, 1, kNoBias};
+    if (!run.fit_warps(params.x.cols, (2 * depth + 1) * S::kVectorBytes, 0)) continue;
     ForwardLayer& last = params.layers[depth - 1];
     if (!last.results.out) FUSEDOPS_TRY(launch.scratch(mlp.m * last.n * size_of(x.dtype), last.results.out));
     first += depth, x = dense(last.results.out, last.n, x.dtype);
@@ -142,28 +152,30 @@ Status launch_run(const Launch& launch, int shared_limit, const Mlp& mlp, const 
 using namespace fusedops;
 using namespace fusedops::mlp;
 
-// One warpgroup takes its 64 rows through every layer alone, where separate products would share out the columns too.
-// Only float32 has so much work in a row that, with few rows, this outweighs the launches saved.
-bool fusedops_mlp_wins(const Mlp* mlp) {
-  if (mlp->layers[0].weight.dtype != DType::kFloat32 || widest_layer(*mlp) <= 32) return true;
-  return mlp->m >= (widest_layer(*mlp) <= 64 ? 512 : 4096);
+bool fusedops_mlp_wins(const Mlp* mlp, int32_t device) {
+  const int size = size_of(mlp->layers[0].weight.dtype), width = widest_layer(*mlp);
+  const auto row_bytes = [&](int index) { return ceil_div(mlp->layers[index].k * size, kRowBytes) * kRowBytes; };
+  const auto weight_bytes = [&](int index) { return spans_of(mlp->layers[index].n) * kSpan * row_bytes(index); };
+  // A launch for a single layer saves nothing.
+  const int buffer_bytes = 2 * kWarpgroupRows * (row_bytes(0) + kRowBytes);
+  if (mlp->depth < 2 || weight_bytes(0) + weight_bytes(1) + buffer_bytes > shared_limit_of(device)) return false;
+  // One warpgroup takes its 64 rows through every layer alone, where separate products would share out the columns too.
+  // Only float32 has so much work in a row that, with few rows, this outweighs the launches saved.
+  return size == 2 || width <= 32 || mlp->m >= (width <= 64 ? 512 : 4096);
 }
 
 Status fusedops_mlp(const Mlp* mlp, const Matrix* x, const MlpResults* results, const Context* context) {
   Launch launch;
-  int shared_limit;
-  FUSEDOPS_TRY(prepare_chain_launch(*context, launch, shared_limit));
+  FUSEDOPS_TRY(prepare_launch(*context, launch));
   const int width = widest_layer(*mlp);
   Matrix input = *x;
   for (int first = 0; first < mlp->depth;) {
-    const auto run = [&](auto shape) {
-      return launch_run<decltype(shape)>(launch, shared_limit, *mlp, results, first, input);
-    };
+    const auto run = [&](auto shape) { return launch_run<decltype(shape)>(launch, *mlp, results, first, input); };
     FUSEDOPS_TRY(for_element_type(x->dtype, [&](auto type) -> Status {
       using T = decltype(type);
       constexpr bool kIsHalf = sizeof(T) == 2;
-      if (width <= 32 && mlp->layers[0].k <= 32) return run(Shape<T, 32, kIsHalf ? 28 : 20>{});
-      return width <= 64 ? run(Shape<T, 64, kIsHalf ? 20 : 12>{}) : run(Shape<T, 128, kIsHalf ? 12 : 8>{});
+      if (width <= 32 && mlp->layers[0].k <= 32) return run(Shape<T, 32, kIsHalf ? 28 : 24>{});
+      return width <= 64 ? run(Shape<T, 64, kIsHalf ? 20 : 16>{}) : run(Shape<T, 128, kIsHalf ? 16 : 12>{});
     }));
   }
   return nullptr;

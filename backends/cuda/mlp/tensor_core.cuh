@@ -91,10 +91,18 @@ struct Product {
   template <int kSpans>
   __device__ static void prepare(const Panel&, uint32_t, int, uint32_t) {}
 
+  // acc = a @ weight^T + addend(s), or the same with a @ weight for kTransposed.
+  template <bool kTransposed, int kSpans, typename Addend>
+  __device__ __forceinline__ static void multiply(Tile<float, kSpans>& acc, const Tile<T, kSpans>& a,
+                                                  const Panel& panel, uint32_t weights, uint32_t, Addend addend) {
+    unrolled<kSpans>(spans_of(panel.n), [&](int s) { acc.spans[s] = addend(s); });
+    accumulate<kTransposed>(acc, a, panel, weights);
+  }
+
   // acc += a @ weight^T, or a @ weight with kTransposed.
   template <bool kTransposed, int kSpans>
   __device__ __forceinline__ static void accumulate(Tile<float, kSpans>& acc, const Tile<T, kSpans>& a,
-                                                    const Panel& panel, uint32_t weights, uint32_t) {
+                                                    const Panel& panel, uint32_t weights) {
     using Sums = Group<kSpans>;
     constexpr int kGroups = kSpans / Sums::kCount;
     auto& groups = reinterpret_cast<Sums(&)[kGroups]>(acc);

@@ -55,15 +55,19 @@ __device__ __forceinline__ void unrolled(Body body) {
   unrolled<kCount>(kCount, body);
 }
 
-template <typename T>
-__device__ __forceinline__ Span<T> rounded(const Span<float>& span) {
-  if constexpr (sizeof(T) == 4) {
+template <typename T, typename Value>
+__device__ __forceinline__ Span<T> rounded(const Span<Value>& span) {
+  if constexpr (std::is_same_v<T, Value>) {
     return span;
   } else {
     Span<T> result;
     unrolled<8>([&](int i) { result.pairs[i] = pack<T>(span[2 * i], span[2 * i + 1]); });
     return result;
   }
+}
+
+__device__ __forceinline__ void add(Span<float>& sum, const Span<float>& other) {
+  unrolled<16>([&](int i) { sum[i] += other[i]; });
 }
 
 // The value that a float32 vector in shared memory has for each of the thread's places in span `s`.
@@ -83,12 +87,14 @@ __device__ __forceinline__ void clear_padding(Tile<T, kSpans>& tile, int cols) {
   if (cols % kSpan == 0) return;
   const int kept = cols % kSpan - col_of(0);
   unrolled<kSpans>([&](int s) {
-    const int limit = s == cols / kSpan ? kept : kSpan;
+    if (s != cols / kSpan) return;
     if constexpr (sizeof(T) == 4) {
-      unrolled<16>([&](int i) { tile.spans[s][i] = i / 4 * 8 + i % 2 < limit ? tile.spans[s][i] : 0.0f; });
+      unrolled<16>([&](int i) { tile.spans[s][i] = i / 4 * 8 + i % 2 < kept ? tile.spans[s][i] : 0.0f; });
     } else {
-      unrolled<8>([&](int i) { tile.spans[s].pairs[i] &= __funnelshift_lc(~0u, 0, 16 * max(limit - i / 2 * 8, 0)); });
+      unrolled<8>([&](int i) { tile.spans[s].pairs[i] &= __funnelshift_lc(~0u, 0, 16 * max(kept - i / 2 * 8, 0)); });
     }
+    // Otherwise the branches are merged into one indexed access, which sends the tile to local memory.
+    asm volatile("// span %0" ::"r"(s));
   });
 }
 
@@ -127,12 +133,26 @@ __device__ __forceinline__ Span<T> read_span(uint32_t blocks, int s, int pitch =
   return span;
 }
 
-// The first `spans` spans, and zeros for the rest.
+// Sets the first `spans` spans of a tile to make(s). Nothing reads the rest, but the compiler cannot tell: a float32
+// tile gets zeros there, or its old values would hold registers that the product needs.
+template <typename T, int kSpans, typename Make>
+__device__ __forceinline__ void assign(Tile<T, kSpans>& tile, int spans, Make make) {
+  if constexpr (sizeof(T) == 4) {
+    unrolled<kSpans>([&](int s) { tile.spans[s] = s == 0 || s < spans ? make(s) : Span<T>{}; });
+  } else {
+    unrolled<kSpans>(spans, [&](int s) { tile.spans[s] = make(s); });
+  }
+}
+
 template <typename T, int kSpans>
-__device__ __forceinline__ Tile<T, kSpans> read_tile(uint32_t blocks, int spans, int pitch = kBlockBytes) {
-  Tile<T, kSpans> tile = {};
-  unrolled<kSpans>(spans, [&](int s) { tile.spans[s] = read_span<T>(blocks, s, pitch); });
-  return tile;
+__device__ __forceinline__ void read_tile(Tile<T, kSpans>& tile, uint32_t blocks, int spans, int pitch = kBlockBytes) {
+  assign(tile, spans, [&](int s) { return read_span<T>(blocks, s, pitch); });
+}
+
+// Sets a tile to the first `spans` spans of another, rounded.
+template <typename T, int kSpans>
+__device__ __forceinline__ void round_tile(Tile<T, kSpans>& tile, const Tile<float, kSpans>& source, int spans) {
+  unrolled<kSpans>(sizeof(T) == 4 ? kSpans : spans, [&](int s) { tile.spans[s] = rounded<T>(source.spans[s]); });
 }
 
 template <typename T>
@@ -155,21 +175,14 @@ __device__ __forceinline__ void write_span(uint32_t block, int s, const Span<T>&
 }
 
 // Stores a tile to the columns from `first_col` on of a dense matrix, through the warp's block `staging`.
-template <typename T, int kSpans>
-__device__ __forceinline__ void store_tile(const Tile<T, kSpans>& tile, uint32_t staging, void* matrix, int cols,
+template <typename T, typename Value, int kSpans>
+__device__ __forceinline__ void store_tile(const Tile<Value, kSpans>& tile, uint32_t staging, void* matrix, int cols,
                                            int first_col, Rows rows) {
   constexpr int kTogether = kSpans < kSpansInBlock<T> ? kSpans : kSpansInBlock<T>;
   unrolled<kSpans / kTogether>(blocks_of<T>(cols - first_col), [&](int b) {
-    unrolled<kTogether>([&](int s) { write_span(staging, s, tile.spans[b * kTogether + s]); });
+    unrolled<kTogether>([&](int s) { write_span(staging, s, rounded<T>(tile.spans[b * kTogether + s])); });
     store_block(staging, static_cast<T*>(matrix), cols, first_col + b * kBlockCols<T>, rows);
   });
-}
-
-template <typename T, int kSpans>
-__device__ __forceinline__ Tile<T, kSpans> rounded(const Tile<float, kSpans>& tile) {
-  Tile<T, kSpans> result;
-  unrolled<kSpans>([&](int s) { result.spans[s] = rounded<T>(tile.spans[s]); });
-  return result;
 }
 
 }  // namespace fusedops::mlp
