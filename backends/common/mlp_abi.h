@@ -43,7 +43,7 @@ struct MlpGradients {
 }  // namespace fusedops
 
 // Whether one kernel is faster than a product for each layer.
-FUSEDOPS_EXPORT bool fusedops_mlp_wins(const fusedops::Mlp* mlp, int32_t device);
+FUSEDOPS_EXPORT bool fusedops_mlp_wins(const fusedops::Mlp* mlp, bool allow_tf32, int32_t device);
 
 // `results` has an entry for each layer.
 FUSEDOPS_EXPORT fusedops::Status fusedops_mlp(const fusedops::Mlp* mlp, const fusedops::Matrix* x,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._core import compat
@@ -39,7 +40,8 @@ def _one_by_one(run: Callable[[Problem], Sequence[Any]], x: Tensor, caller: str,
 def _compute(keep: bool, x: Tensor, caller: str, *fields: Any) -> tuple[Tensor, ...]:
     weights, biases, alphas, activations, slopes = zip(*layers_of(fields), strict=True)
     codes = [ACTIVATIONS[name] for name in activations]
-    results = KERNEL.run(caller, x, x, weights, biases, alphas, codes, slopes, keep)
+    allow_tf32 = x.dtype is torch.float32 and compat.allows_tf32("matmul")
+    results = KERNEL.run(caller, x, x, weights, biases, alphas, codes, slopes, allow_tf32, keep)
     if results:
         return tuple(results)
     return _one_by_one(lambda problem: native.compute(problem, problem.needs_preactivation()), x, caller, *fields)

@@ -23,9 +23,9 @@ CHAINS = [(32, 32, 32), (3, 20, 17, 1), (64, 64, 64, 64), (139, 50, 33, 6), (144
 
 @pytest.fixture(autouse=True)
 def _only_the_kernels(monkeypatch):
-    run = operator.KERNEL.run
-    monkeypatch.setattr(operator.KERNEL, "run", lambda *arguments: run(*arguments, True))  # even where it would lose
+    """The last argument forces a kernel where it would lose."""
     for module in (operator, autograd):
+        monkeypatch.setattr(module.KERNEL, "run", lambda *arguments, run=module.KERNEL.run: run(*arguments, True))
         monkeypatch.setattr(module, "_one_by_one", lambda *_: pytest.fail("the layers ran one by one"))
 
 

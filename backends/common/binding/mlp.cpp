@@ -65,13 +65,13 @@ Tensor transpose_of(const Tensor& matrix) {
 
 // One product for each layer, with the results of `mlp`.
 Tensors one_by_one(const Mlp& chain, const Tensor& x, const Tensors& weights, const OptionalTensors& biases,
-                   const OptionalTensors& alphas, bool keep) {
+                   const OptionalTensors& alphas, bool allow_tf32, bool keep) {
   Tensors results;
   for (int i = 0; i < chain.depth; ++i) {
     const MlpLayer& layer = chain.layers[i];
     auto [out, z] =
         matmul(i ? results.back() : x, transpose_of(weights[i]), biases[i], alphas[i], {}, int64_t(layer.activation),
-               layer.slope, 1, 1, false, false, /*allow_tf32=*/false, keep && needs_preactivation(layer.activation));
+               layer.slope, 1, 1, false, false, allow_tf32, keep && needs_preactivation(layer.activation));
     if (!keep) results.clear();
     if (z) results.push_back(std::move(z));
     results.push_back(std::move(out));
@@ -83,7 +83,7 @@ Tensors one_by_one(const Mlp& chain, const Tensor& x, const Tensors& weights, co
 // The result; or with `keep`, from the last layer to the first, each one's output and then its z if its gradient needs
 // that. Nothing if the operands do not fit. Tests force the kernel where separate products would be faster.
 Tensors mlp(const Tensor& x, const Tensors& weights, const OptionalTensors& biases, const OptionalTensors& alphas,
-            const List<int64_t>& activations, const List<double>& slopes, bool keep, bool is_forced) {
+            const List<int64_t>& activations, const List<double>& slopes, bool allow_tf32, bool keep, bool is_forced) {
   std::optional<Mlp> chain = describe(x, weights, alphas, activations, slopes);
   if (!chain || biases.size() != weights.size() || x.size(1) != chain->layers[0].k) return {};
   for (int i = 0; i < chain->depth; ++i) {
@@ -92,8 +92,8 @@ Tensors mlp(const Tensor& x, const Tensors& weights, const OptionalTensors& bias
     chain->layers[i].bias = *bias;
   }
 
-  if (!is_forced && !fusedops_mlp_wins(&*chain, x.device.index))
-    return one_by_one(*chain, x, weights, biases, alphas, keep);
+  if (!is_forced && !fusedops_mlp_wins(&*chain, allow_tf32, x.device.index))
+    return one_by_one(*chain, x, weights, biases, alphas, allow_tf32, keep);
 
   const Call call(x.device);
   Tensors results;
@@ -109,13 +109,15 @@ Tensors mlp(const Tensor& x, const Tensors& weights, const OptionalTensors& bias
 }
 
 // The wanted gradients, in the order of x and then each layer's weight, bias and alpha. A layer's input is given if its
-// weight's gradient is wanted, and a negative dtype says that its bias's is not. Nothing if the operands do not fit.
+// weight's gradient is wanted, and a negative dtype says that its bias's is not. Nothing if the operands do not fit, or
+// if separate products would be faster.
 Tensors mlp_backward(const Tensor& grad, const OptionalTensors& inputs, const OptionalTensors& saved,
                      const Tensors& weights, const OptionalTensors& alphas, const List<int64_t>& activations,
                      const List<double>& slopes, const List<int64_t>& bias_dtypes, const List<bool>& wants_alphas,
-                     bool wants_x, bool allow_tf32) {
+                     bool wants_x, bool allow_tf32, bool is_forced) {
   const std::optional<Mlp> chain = describe(grad, weights, alphas, activations, slopes);
   if (!chain || grad.size(1) != chain->layers[chain->depth - 1].n) return {};
+  if (!is_forced && !fusedops_mlp_wins(&*chain, allow_tf32, grad.device.index)) return {};
   for (const size_t size : {inputs.size(), saved.size(), bias_dtypes.size(), wants_alphas.size()}) {
     if (size != weights.size()) return {};
   }
@@ -160,10 +162,11 @@ Tensors mlp_backward(const Tensor& grad, const OptionalTensors& inputs, const Op
 
 FUSEDOPS_BIND(mlp,
               "(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] alphas, int[] activations, float[] slopes, "
-              "bool keep, bool is_forced=False) -> Tensor[]");
+              "bool allow_tf32, bool keep, bool is_forced=False) -> Tensor[]");
 FUSEDOPS_BIND(mlp_backward,
               "(Tensor grad, Tensor?[] inputs, Tensor?[] saved, Tensor[] weights, Tensor?[] alphas, int[] activations, "
-              "float[] slopes, int[] bias_dtypes, bool[] wants_alphas, bool wants_x, bool allow_tf32) -> Tensor[]");
+              "float[] slopes, int[] bias_dtypes, bool[] wants_alphas, bool wants_x, bool allow_tf32, bool "
+              "is_forced=False) -> Tensor[]");
 
 }  // namespace
 }  // namespace fusedops::binding

@@ -152,13 +152,15 @@ Status launch_run(const Launch& launch, const Mlp& mlp, const MlpResults* result
 using namespace fusedops;
 using namespace fusedops::mlp;
 
-bool fusedops_mlp_wins(const Mlp* mlp, int32_t device) {
+bool fusedops_mlp_wins(const Mlp* mlp, bool allow_tf32, int32_t device) {
   const int size = size_of(mlp->layers[0].weight.dtype), width = widest_layer(*mlp);
   const auto row_bytes = [&](int index) { return ceil_div(mlp->layers[index].k * size, kRowBytes) * kRowBytes; };
   const auto weight_bytes = [&](int index) { return spans_of(mlp->layers[index].n) * kSpan * row_bytes(index); };
   // A launch for a single layer saves nothing.
   const int buffer_bytes = 2 * kWarpgroupRows * (row_bytes(0) + kRowBytes);
   if (mlp->depth < 2 || weight_bytes(0) + weight_bytes(1) + buffer_bytes > shared_limit_of(device)) return false;
+  // The kernel has no TF32 form. Wide float32 layers keep it busier than the memory keeps TF32 products.
+  if (allow_tf32 && width > 64) return false;
   // One warpgroup takes its 64 rows through every layer alone, where separate products would share out the columns too.
   // Only float32 has so much work in a row that, with few rows, this outweighs the launches saved.
   return size == 2 || width <= 32 || mlp->m >= (width <= 64 ? 512 : 4096);
