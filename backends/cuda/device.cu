@@ -68,7 +68,7 @@ Status launch_early(const void* kernel, const Context& context, const Geometry& 
   }
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
-  // In a graph, leave to start early costs up to half a microsecond after a kernel that does not signal, as ours do.
+  // In a graph, dependent launch costs up to half a microsecond unless the previous kernel signals early, as ours do.
   thread_local cudaGraphNode_t our_last_node;
   const auto stream = static_cast<cudaStream_t>(context.stream);
   bool capturing;

@@ -196,7 +196,8 @@ def _compute(problem: QuantizedProblem) -> Tensor:
     op, a, c = problem.caller, problem.a, problem.c
     # The binding makes its own cheap checks of the tensors; whatever it refuses is checked here below.
     is_named_right = problem.kind in KINDS and problem.activation in ACTIVATIONS
-    if c is not None or problem.out_dtype not in (None, torch.float32) or not is_named_right:
+    is_plain = c is None and problem.offsets is None and problem.row_index is None
+    if not is_plain or problem.out_dtype not in (None, torch.float32) or not is_named_right:
         shape = _check(problem)
         c = None if c is None or problem.beta == 0 else c.expand(shape)
     has_kernel = a.dtype in HALF_DTYPES and problem.scales.dtype in (a.dtype, torch.int32)
@@ -204,13 +205,13 @@ def _compute(problem: QuantizedProblem) -> Tensor:
         tensors = (a, problem.codes, problem.scales, problem.bias, problem.alpha, c)
         weight = (KINDS.index(problem.kind), problem.group_size, problem.n)
         epilogue = (ACTIVATIONS[problem.activation], problem.slope, problem.scale, problem.beta)
-        # For sparse tensors and those on other devices the dispatcher has no kernel, and the check has the words.
-        with suppress(NotImplementedError):
-            offsets = None if problem.offsets is None else problem.offsets.contiguous()
+        offsets = None if problem.offsets is None else problem.offsets.contiguous()
         rows = None if problem.row_index is None else problem.row_index.long().contiguous()
         rest = (problem.out_dtype is torch.float32, problem.up_codes, problem.up_scales, offsets, rows)
-        if (out := KERNEL.run(op, a, *tensors, *weight, *epilogue, *rest)) is not None:
-            return out
+        # For sparse tensors and those on other devices the dispatcher has no kernel, and the check has the words.
+        with suppress(NotImplementedError):
+            if (out := KERNEL.run(op, a, *tensors, *weight, *epilogue, *rest)) is not None:
+                return out
     _check(problem)
     if not has_kernel and a.dtype != torch.float64 and a.device.type in SERVING:
         fall_back(op, "the kernels for quantised weights take float16 and bfloat16; cast a and b to one of those")

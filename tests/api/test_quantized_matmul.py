@@ -182,6 +182,8 @@ def test_gradients_of_a_grouped_product(device):
     assert_gradients_close(partial(experts, weight), partial(experts, weight.dequantize().cpu().double()), (a, bias))
     with pytest.raises(ValueError, match=r"offsets must have shape \[2\]"):
         ops.grouped_matmul(a, weight, torch.tensor([5], dtype=torch.int32, device=device))
+    with pytest.raises(TypeError, match="row_index must"):
+        ops.grouped_matmul(a, weight, torch.tensor([5, 9], dtype=torch.int32, device=device), row_index=a[0])
 
 
 def test_float32_and_autocast(device, monkeypatch):

@@ -141,8 +141,7 @@ class WarpEpilogue {
         const int col = step * 2 * kValues;
         const Window at = own.moved(block * 64, col);
         if (!kBulk && (at.rows < 16 || at.cols < 2 * kValues)) break;
-        // A step past a piece from a cluster's join is worked out though not stored, and may lie past the epilogue
-        // vectors.
+        // A step past a piece from a cluster's join is worked out though not stored, and may lie past `vectors`.
         const BiasAlpha* column_vectors = vectors + (S::kPingPong || step == 0 || at.cols > 0 ? col : 0);
         const auto for_each_bias_alpha = [&](auto body) {
           kRowVectors ? for_each_by_row<kValues>(vectors + block * 64, body)

@@ -1,7 +1,7 @@
 // Stream-K: thread blocks that share a tile's K hand their float32 accumulators to the one that has its last part.
 //
-// A block waits only for blocks before it in the grid, and those hand over before they wait for anything, so a grid
-// that is not all resident cannot deadlock. Sums are added in a fixed order.
+// A block waits only for blocks before it in the grid, and those store their partial sums before they wait, so a grid
+// that is not all resident cannot deadlock. The parts are added in a fixed order.
 #pragma once
 
 #include <atomic>

@@ -1,7 +1,9 @@
-// The Hopper kernel: persistent and warp-specialised. One warp loads operands, one loads bias and alpha, and the
-// consumers multiply and run the epilogue. What a stage holds and how it is multiplied is the Mainloop's business:
+// The Hopper kernel: persistent and warp-specialised. A producer warp loads operands, another warp bias and alpha, and
+// consumer warpgroups run the mainloop and the epilogue.
+// What a stage holds and how it is multiplied is the Mainloop's business:
 //
-//   Shape, Operands (kernel parameters), Scales (a stage's side data)
+//   Shape, Scales (a stage's side data)
+//   Operands                                         kernel parameters, with prefetch_blocks (see prefetch_first_tile)
 //   kABytes, kBBytes                                 the parts of a stage; B may stay (see Staging)
 //   prefetch_maps(operands, job)
 //   Producer(operands, job, to_pair, rank)           one for each lane. After start(tile), its fill(StageFill) issues
@@ -109,7 +111,7 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
   griddepcontrol_launch_dependents();
 }
 
-// While the previous kernel is still running, draws the first tile's first blocks and epilogue vectors into L2.
+// While the previous kernel is still running, draws the first tile's first blocks, bias and alpha into L2.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 __device__ __forceinline__ void prefetch_first_tile(const Params<Mainloop>& params, Shared<Mainloop>& shared) {
   const Job& job = params.job;
@@ -186,9 +188,11 @@ __device__ __forceinline__ void join_parts(const Params<Mainloop>& params, const
 }
 
 // The first product ignores the accumulators, but unless they are set their registers stay taken through the epilogue.
+// The assembler of CUDA 12 also runs the products one at a time if they start from unset registers.
 template <typename S>
 __device__ __forceinline__ void declare_dead(typename S::Accumulators& acc) {
-  if constexpr (S::kConsumers > 1 && S::kBlocks * S::kCols / 2 + 64 >= S::kConsumerRegisters) {
+  constexpr bool kIsShortOfRegisters = S::kConsumers > 1 && S::kBlocks * S::kCols / 2 + 64 >= S::kConsumerRegisters;
+  if constexpr (kIsShortOfRegisters || __CUDACC_VER_MAJOR__ < 13) {
 #pragma unroll
     for (auto& block : acc) {
 #pragma unroll

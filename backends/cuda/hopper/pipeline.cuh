@@ -19,11 +19,10 @@ struct TileShape {
   static constexpr int kConsumersPerTile = kPingPong ? 1 : kConsumers;
   static constexpr int kBlocks = kRows / 64 / kConsumersPerTile;
   static constexpr int kTilesInFlight = kPingPong ? 2 : 1, kVectorLength = std::max(kRows, kCols);
-  // Two more warps load operands and epilogue vectors. They fill a warpgroup where they hand registers to the
-  // consumers.
+  // One more warp loads operands, and one bias and alpha. They need a whole warpgroup to hand registers over.
   static constexpr int kThreads = kConsumers * 128 + (kConsumers > 1 ? 128 : 64);
   static constexpr int kBlocksPerSm = blocks_per_sm(kSpec);
-  // Registers of a thread once the producers have handed theirs over.
+  // Registers of a thread after that.
   static constexpr int kConsumerRegisters = kConsumers > 2 ? 160 : kRegisters;
   static constexpr int kProducerRegisters = (kConsumers > 2 ? 512 : 504) - kConsumers * kConsumerRegisters;
   using Accumulators = float[kBlocks][kCols / 2];

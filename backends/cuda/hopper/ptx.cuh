@@ -81,18 +81,6 @@ __device__ __forceinline__ void named_barrier_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Whether `vote` holds in any thread of the warpgroup.
-__device__ __forceinline__ bool any_in_warpgroup(int warpgroup, bool vote) {
-  uint32_t result;
-  asm volatile(
-      "{\n.reg .pred vote, any;\nsetp.ne.u32 vote, %2, 0;\n"
-      "bar.red.or.pred any, %1, 128, vote;\nselp.u32 %0, 1, 0, any;\n}"
-      : "=r"(result)
-      : "r"(2 + warpgroup), "r"(uint32_t{vote})
-      : "memory");
-  return __any_sync(kWholeWarp, result);  // tells the compiler that branches on it keep the warp together
-}
-
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
   asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));

@@ -84,7 +84,7 @@ struct Fp8 {
     }
   };
 
-  // Where a thread's sum number i lies in the tile.
+  // Where a thread's accumulator i lies in the tile.
   static __device__ int row_of(const Consumer<Fp8>& consumer, int i) {
     return consumer.warp_row() + consumer.lane / 4 + i / 2 % 2 * 8;
   }
