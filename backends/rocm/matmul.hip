@@ -61,9 +61,14 @@ Status launch_gemm(int shape, const GemmArguments& arguments, const Context& con
   return launch_blocks(gemm_kernel<T, kShape>, arguments.order.blocks, kTileShapes[kShape].threads, arguments, context);
 }
 
+Status launch_whole(GemmArguments gemm, const Plan& plan, DType dtype, const Context& context) {
+  return for_element_type(dtype,
+                          [&](auto type) { return launch_gemm<decltype(type)>(plan.tile_shape, gemm, context); });
+}
+
 // Each split's sums go to scratch memory as they are, and a second kernel finishes them.
-template <typename Launch>
-Status launch_splits(GemmArguments gemm, int64_t splits, Launch launch, const Context& context) {
+Status launch_splits(GemmArguments gemm, const Plan& plan, DType dtype, const Context& context) {
+  const int64_t splits = plan.splits;
   const Destination destination = gemm.destination;
   const int64_t rows = destination.rows, cols = destination.cols, count = gemm.batches.value * rows * cols;
   const int64_t bytes = (1 + destination.gated) * splits * count * sizeof(float);
@@ -74,7 +79,7 @@ Status launch_splits(GemmArguments gemm, int64_t splits, Launch launch, const Co
   unchanged.out = {partials, rows * cols, cols, 1, DType::kFloat32};
   if (destination.gated) std::swap(unchanged.preactivation, unchanged.out.data);
   gemm.destination = {unchanged, rows, cols, false, destination.gated, up_partials};
-  if (const Status status = launch(gemm)) return status;
+  if (const Status status = launch_whole(gemm, plan, dtype, context)) return status;
   const ReduceArguments reduce{partials, up_partials, splits, count, destination};
   return launch_blocks(reduce_splits_kernel, ceil_div(count, kReduceThreads), kReduceThreads, reduce, context);
 }
@@ -113,14 +118,10 @@ Status matmul(const MatmulProblem& problem, const MatmulExtension& extension, co
   }
   last_plan = plan;
   const auto order = TileOrder::of(plan.down, plan.across, problem.batch * plan.splits);
-  const GemmArguments gemm{
-      a,          {b, columns_of(extension.b_up)}, problem.k, plan.split_depth, WideDivisor::of(problem.batch), order,
-      destination};
-  const auto launch = [&](const GemmArguments& arguments) {
-    return for_element_type(
-        problem.a.dtype, [&](auto type) { return launch_gemm<decltype(type)>(plan.tile_shape, arguments, context); });
-  };
-  return plan.splits == 1 ? launch(gemm) : launch_splits(gemm, plan.splits, launch, context);
+  const Operand b_up = columns_of(extension.b_up);
+  const auto batches = WideDivisor::of(problem.batch);
+  const GemmArguments gemm{a, {b, b_up}, problem.k, plan.split_depth, batches, order, destination};
+  return (plan.splits == 1 ? launch_whole : launch_splits)(gemm, plan, problem.a.dtype, context);
 }
 
 }  // namespace
