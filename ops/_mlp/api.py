@@ -52,15 +52,16 @@ def _listed(name: str, values: Any, count: int | None) -> list[Any]:
 
 
 def _layer(index: int, weight: Tensor, bias: Tensor | None, activation: Any) -> Layer:
-    check_tensor("mlp", f"weights[{index}]", weight)
-    check_tensor("mlp", f"biases[{index}]", bias, optional=True)
+    if not (isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))) or weight.is_nested:
+        check_tensor("mlp", f"weights[{index}]", weight)
+        check_tensor("mlp", f"biases[{index}]", bias, optional=True)
     if activation is None:
         return Layer(weight, bias)
+    if isinstance(activation, str) and activation in _NAMES:
+        return Layer(weight, bias, None, activation)
     if isinstance(activation, TENSOR_TYPES):
         return Layer(weight, bias, activation, "prelu")  # type: ignore[arg-type]
     name, expected = f"activations[{index}]", "None, PReLU's slopes or one of"
-    if not isinstance(activation, str):
-        return Layer(weight, bias, None, "prelu", as_number("mlp", name, activation, f"{expected} {_NAMES}"))
-    if activation not in _NAMES:
+    if isinstance(activation, str):
         raise ValueError(f"mlp: {name} must be {expected} {_NAMES}, got {activation!r}")
-    return Layer(weight, bias, None, activation)
+    return Layer(weight, bias, None, "prelu", as_number("mlp", name, activation, f"{expected} {_NAMES}"))

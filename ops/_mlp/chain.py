@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from .._core import compat
 from .._matmul.bypass import bypass
 from .._matmul.operator import product
-from .operator import fused_mlp
-from .spec import MAX_DEPTH, MAX_INPUTS, MAX_WIDTH, Layer, flatten
+from .operator import chain_product
+from .spec import MAX_DEPTH, MAX_INPUTS, MAX_WIDTH, Layer
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _KERNEL_TYPES = frozenset([Tensor, nn.Parameter, type(None), *compat.TRACING_TENSORS])
@@ -36,8 +36,8 @@ def run_length(x: Tensor, layers: Sequence[Layer]) -> int:
 
 
 def _fits(layer: Layer, most_inputs: int) -> bool:
-    weight = layer.weight
-    if not all(type(tensor) in _KERNEL_TYPES for tensor in layer[:3]) or weight.dim() != 2:
+    weight, types = layer.weight, _KERNEL_TYPES
+    if not (type(weight) in types and type(layer.bias) in types and type(layer.alpha) in types) or weight.dim() != 2:
         return False
     n, k = weight.shape
     padded_bytes = ((n + 31) // 32 * 32 + 128) * ((k * weight.element_size() + 127) // 128 * 128)
@@ -47,8 +47,8 @@ def _fits(layer: Layer, most_inputs: int) -> bool:
 def run_fused(x: Tensor, layers: Sequence[Layer], caller: str) -> Tensor:
     """The result of layers that `run_length` has accepted."""
     if x.dim() == 2:
-        return fused_mlp(x, caller, *flatten(layers))
-    out = fused_mlp(x.flatten(0, -2) if x.dim() > 2 else x.unsqueeze(0), caller, *flatten(layers))
+        return chain_product(x, layers, caller)
+    out = chain_product(x.flatten(0, -2) if x.dim() > 2 else x.unsqueeze(0), layers, caller)
     return out.view(*x.shape[:-1], out.shape[1])
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core import compat
 from .._core.autocast import cast_operand, cast_term
 from .._core.checks import ACTIVATIONS
-from .._core.registration import LIBRARY, define
+from .._core.registration import LIBRARY, define, needs_autograd
 from .._matmul import native, transforms
 from .._matmul.operator import product
 from .._matmul.spec import NEEDS_PREACTIVATION, Problem
@@ -37,14 +37,24 @@ def _one_by_one(run: Callable[[Problem], Sequence[Any]], x: Tensor, caller: str,
     return tuple(results)
 
 
-def _compute(keep: bool, x: Tensor, caller: str, *fields: Any) -> tuple[Tensor, ...]:
-    weights, biases, alphas, activations, slopes = zip(*layers_of(fields), strict=True)
+def chain_product(x: Tensor, layers: Sequence[Layer], caller: str) -> Tensor:
+    """The registered op's result. Plain inference is spared its rules."""
+    fields = flatten(layers)
+    if compat.is_plain_eager(x, *fields) and not (compat.is_autocast_on() or needs_autograd(x, *fields)):
+        return _compute(False, x, caller, layers)[0]
+    return fused_mlp(x, caller, *fields)
+
+
+def _compute(keep: bool, x: Tensor, caller: str, layers: Sequence[Layer]) -> tuple[Tensor, ...]:
+    weights, biases, alphas, activations, slopes = zip(*layers, strict=True)
     codes = [ACTIVATIONS[name] for name in activations]
     allow_tf32 = x.dtype is torch.float32 and compat.allows_tf32("matmul")
     results = KERNEL.run(caller, x, x, weights, biases, alphas, codes, slopes, allow_tf32, keep)
     if results:
         return tuple(results)
-    return _one_by_one(lambda problem: native.compute(problem, problem.needs_preactivation()), x, caller, *fields)
+    return _one_by_one(
+        lambda problem: native.compute(problem, problem.needs_preactivation()), x, caller, *flatten(layers)
+    )
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
@@ -78,7 +88,7 @@ _RULES: dict[str, Any] = {
 
 fused_mlp = define(
     f"fused_mlp{SCHEMA} -> Tensor",
-    lambda *arguments: _compute(False, *arguments)[0],
+    lambda x, caller, *fields: _compute(False, x, caller, layers_of(fields))[0],
     lambda *arguments: _fake(*arguments)[0],
     redirect=_redirect,
     standard=lambda *arguments: _one_by_one(transforms.in_standard_ops, *arguments)[0],
@@ -89,7 +99,7 @@ LIBRARY.impl("fused_mlp", _in_products, "FuncTorchBatchedDecomposition")  # vmap
 # What training calls. Everything that the backward pass needs is a result, so that second derivatives reach it.
 with_results = define(
     f"fused_mlp_with_results{SCHEMA} -> Tensor[]",
-    lambda *arguments: _compute(True, *arguments),
+    lambda x, caller, *fields: _compute(True, x, caller, layers_of(fields)),
     _fake,
     standard=lambda *arguments: list(_one_by_one(transforms.in_standard_ops, *arguments)),
     **_RULES,
