@@ -38,7 +38,7 @@ class KernelModel {
  private:
   double tiled_time() const {
     const double epilogue = epilogue_time();
-    const double hidden = spec.pingpong || resident > 1 ? c.beside_another : 1;
+    const double hidden = spec.pingpong ? c.pingpong : resident > 1 ? c.beside_another : 1;
     const double work =
         load * (stages * stage_time() + warps * c.warp_ns / 1000) + (std::ceil(load) - 1) * epilogue * hidden;
     const double waiting = turns * (c.tile + stages * (kernel.stage + c.latency / std::max(spec.stages, 1)));
@@ -155,7 +155,7 @@ class KernelModel {
     if (form.activation != Activation::kPRelu && form.activation != Activation::kRelu) time *= c.nonlinear;
     if (form.saves_preactivation) time *= c.float32_out;  // twice the bytes, too
     if (uses_tma(spec) && (epilogue.adds_c || find_unrolled(form, spec, out, m.rows, out_bytes) < 0)) {
-      return time * c.rolled_loop;
+      return time * c.rolled_loop * (out == Layout::kColUnaligned ? c.scattered_store : 1);
     }
     return time * (is_aligned(out) ? 1 : c.unaligned_store) * (is_col_dense(out) ? c.transposed_store : 1);
   }

@@ -42,10 +42,12 @@ struct ArchitectureCosts {
   double ramp;                // by which the last multiprocessor starts after the first
   double last_wave;           // the share of its time that a wave's empty part still takes
   // Epilogue: factors on KernelCosts::epilogue_ns
-  double last_tile, beside_another;  // with nothing to hide behind; with another tile's products
+  double last_tile, beside_another;  // with nothing to hide behind; with another thread block's products
+  double pingpong;                   // with the other consumer's products
   double tile_columns;               // that its fixed part is worth
   double float32_out, nonlinear;     // for such a result; for an activation with an exponential
   double unaligned_store, transposed_store = 1, rolled_loop;
+  double scattered_store;  // further, where that loop stores unaligned columns
   // Sharing out K
   double multicast_stall;                // factor on the arithmetic of two thread blocks that wait for each other
   double multicast_traffic;              // factor on B's
