@@ -545,7 +545,7 @@ def test_a_chain_ends_at_a_hook_and_names_a_layer_that_does_not_fit(device, monk
     model, x = nn.Sequential(*pairs[0], hooked(nn.Identity()), *pairs[1]).to(device), torch.randn(5, 6, device=device)
     assert_fusing_keeps_results(model, x, calls=4)
     model[9].weight = nn.Parameter(torch.ones(6, 5, device=device))
-    with pytest.raises(RuntimeError, match=r"^9: mat1 and mat2"):
+    with pytest.raises(RuntimeError, match=r"^9: (addmm: )?mat1 and mat2"):
         model(x)
 
 

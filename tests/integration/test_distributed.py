@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ops
 
@@ -35,6 +36,13 @@ def mlp():
 
 
 @mock.patch("ops._model.layers.lacks_kernels", lambda x: False)  # or the CPU would run the model as written
+class Watching(TorchDispatchMode):
+    """On the CPU, a fused model takes our ops only where a mode or a compiler sees the call."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        return function(*arguments, **(options or {}))
+
+
 def check_data_parallel(mesh):
     from torch.distributed.fsdp import fully_shard
 
@@ -42,7 +50,9 @@ def check_data_parallel(mesh):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
         for _ in range(3):
             optimizer.zero_grad()
-            (loss := model(x).square().mean()).backward()
+            with Watching():
+                loss = model(x).square().mean()
+            loss.backward()
             optimizer.step()
         return loss, [getattr(p, "full_tensor", p.detach)() for p in model.parameters()]
 
