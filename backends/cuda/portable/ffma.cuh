@@ -23,13 +23,14 @@ class FfmaTile {
   __device__ __forceinline__ void multiply_block(const uint8_t* stage, int valid_k) {
     Accumulators block;
     for_each_sum([&](int i, int j) { block[i][j] = kCompensates ? lost_[i][j] : 0.0f; });
-#pragma unroll 1
-    for (int k = S::k_slice() * kStepK; k < valid_k; k += S::kKSlices * kStepK) {
+#pragma unroll
+    for (int k = 0; k < S::kBlockK; k += S::kKSlices * kStepK) {
+      if (k > 0 && k >= valid_k) break;
 #pragma unroll
       for (int quad = 0; quad < kStepK; quad += 4) {
         float a[kThreadRows][4], b[kThreadCols][4];
-        load<S::kRows, kAColDense>(a, stage, thread_row(), k, quad);
-        load<S::kCols, kBColDense>(b, stage + S::kABytes, thread_col(), k, quad);
+        load<S::kRows, kAColDense>(a, stage, thread_row(), k + quad);
+        load<S::kCols, kBColDense>(b, stage + S::kABytes, thread_col(), k + quad);
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
           for_each_sum([&](int i, int j) { block[i][j] = fmaf(a[i][n], b[j][n], block[i][j]); });
@@ -71,16 +72,15 @@ class FfmaTile {
     return col_dense ? 4 * (thread + i / 4 * kThreads) + i % 4 : thread + i * kThreads;
   }
 
-  // Four values of K, from k + quad on, of each of the thread's rows or columns.
+  // Four values of K, from the slice's k-th on, of each of the thread's rows or columns.
   template <int kExtent, bool kColDense, int kCount>
-  static __device__ __forceinline__ void load(float (&values)[kCount][4], const uint8_t* stage, int thread, int k,
-                                              int quad) {
+  static __device__ __forceinline__ void load(float (&values)[kCount][4], const uint8_t* stage, int thread, int k) {
     using Layout = StageLayout<S, kExtent, kColDense>;
-    const uint32_t start = Layout::offset(place<kExtent / kCount>(kColDense, thread, 0), k);
+    const uint32_t start = Layout::offset(place<kExtent / kCount>(kColDense, thread, 0), S::k_slice() * kStepK);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int first = kColDense ? i / 4 * 4 : i, n = kColDense ? i % 4 : 0;
-      const uint32_t offset = Layout::moved(start, place<kExtent / kCount>(kColDense, 0, first), quad + n);
+      const uint32_t offset = Layout::moved(start, place<kExtent / kCount>(kColDense, 0, first), k + n);
       const float4 vector = *reinterpret_cast<const float4*>(stage + offset);
 #pragma unroll
       for (int e = 0; e < 4; ++e) (kColDense ? values[first + e][n] : values[i][e]) = (&vector.x)[e];
