@@ -10,7 +10,6 @@
 {"portable_float_64x64", Family::kPortableFloat, 64, 64, 128, 3, 1, false, 4},
 {"portable_float_16x16", Family::kPortableFloat, 16, 16, 512, 6, 16, false, 8},
 {"portable_small_half_64x64x128", Family::kSmallHalf, 64, 64, 256, 2, 4, false, 4},
-{"portable_small_half_64x32x128", Family::kSmallHalf, 64, 32, 256, 2, 4, false, 4},
 {"portable_small_half_32x32x32", Family::kSmallHalf, 32, 32, 64, 2, 1, false, 1},
 {"portable_small_half_32x32x128", Family::kSmallHalf, 32, 32, 256, 2, 4, false, 4},
 {"portable_small_half_16x16x512", Family::kSmallHalf, 16, 16, 1024, 2, 8, false, 8},
