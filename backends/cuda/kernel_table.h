@@ -125,7 +125,6 @@ struct Plan {
   int slices;     // parts of K whose float32 accumulators go through scratch memory to a second kernel
   int swizzle;    // height, in clusters, of the bands that the tiles are walked in
   int stream;     // 1: the K of the tiles that would leave the last wave part empty is shared out evenly (stream-K)
-  int repack;     // the library's only option. 1: give it aligned copies of unaligned matrices
 };
 
 // Whether a thread block that keeps to one column of tiles can keep its `blocks` of B in shared memory.

@@ -8,6 +8,7 @@ namespace {
 template <typename S>
 struct Direct {
   using Shape = S;
+  static constexpr bool kLoadsEarly = false;
   struct Scales {};
   struct Operands {
     Slabs a, b;

@@ -8,6 +8,7 @@
 //   prefetch_maps(operands, job)
 //   Producer(operands, job, to_pair, rank)           one for each lane. After start(tile), its fill(StageFill) issues
 //                                                    the copies for each block of K in turn
+//   kLoadsEarly                                      Producer::load_early() runs before the wait for the last kernel
 //   multiply(operands, job, consumer, tile, acc)     consumes the tile's stages
 #pragma once
 
@@ -92,6 +93,7 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
     fill.skip_b = params.staging.b_stays & count > 0;
     producer.start(tile);
     if (count == 0) {
+      if constexpr (Mainloop::kLoadsEarly) producer.load_early(shared_address(ring.a()), ring.full());
       griddepcontrol_wait();
       if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(&shared.started));
     }

@@ -9,6 +9,7 @@ namespace {
 template <typename S>
 struct Split {
   using Shape = S;
+  static constexpr bool kLoadsEarly = true;
   using Product = split::Product<S::kCols>;
   struct alignas(16) Scales {
     split::ColumnNote of_col[S::kCols];
@@ -17,6 +18,7 @@ struct Split {
     OperandCopy a;
     split::Presplit b;
     int prefetch_blocks;
+    bool a_is_ready;  // before the presplit pass, which has itself waited for whatever wrote A, has ended
   };
   static constexpr int kABytes = S::kRows * split::kBlockK * 4, kPlaneBytes = S::kCols * 128;
   static constexpr int kBBytes = 2 * kPlaneBytes;
@@ -37,9 +39,10 @@ struct Split {
     const bool gated;
     BoxCursor a;
     const uint8_t* source;
+    bool a_is_early;
 
     __device__ Producer(const Operands& operands, const Job& job, bool, int)
-        : b(operands.b), gated(job.b.up), a(operands.a, lane, false, 0) {}
+        : b(operands.b), gated(job.b.up), a(operands.a, lane, false, 0), a_is_early(operands.a_is_ready) {}
 
     __device__ void start(const Tile& tile) {
       a.start(tile.row, tile.first_block, tile.batch);
@@ -47,9 +50,15 @@ struct Split {
                lane % 2 * kBBytes;
     }
 
+    // Only the first block: more would hold up the presplit pass.
+    __device__ __forceinline__ void load_early(uint32_t target, uint32_t barrier) {
+      if (a_is_early) a.copy(true, {target, 0, 0, barrier}, target);
+    }
+
     __device__ __forceinline__ void fill(const StageFill& to) {
       to.expect((to.skip_a ? 0 : kABytes) + (to.skip_b ? 0 : kRecordBytes));
-      a.copy(!to.skip_a, to, to.a);
+      if (!a_is_early) a.copy(!to.skip_a, to, to.a);
+      a_is_early = false;
       if (lane >= 30 & !to.prefetch_only & !to.skip_b) {
         cp_async_bulk(lane % 2 ? to.scales : to.b, source, lane % 2 ? sizeof(Scales) : kBBytes, to.barrier);
       }
@@ -170,7 +179,8 @@ struct Split {
 template <typename S>
 Status launch_split(const Launch& launch, const Job& job, const Plan& plan) {
   Params<Split<S>> params;
-  params.operands.prefetch_blocks = 1;  // more would hold up the presplit pass
+  params.operands.a_is_ready = is_aligned(job.a.layout) && !job.follows_repack;
+  params.operands.prefetch_blocks = params.operands.a_is_ready ? 0 : 1;
   FUSEDOPS_TRY(split::presplit(launch, job, plan, params.operands.b));
   // Stale rows would call for audits.
   const OperandTile a{S::kRows, split::kBlockK, 1, params.operands.b.col_tiles, /*may_be_stale=*/false};

@@ -13,6 +13,7 @@ namespace fusedops::hopper {
 template <typename S, int kInt4BlockK>
 struct Integer {
   using Shape = S;
+  static constexpr bool kLoadsEarly = false;
   static constexpr int block_k_for(int bits) { return integer_block_k(kInt4BlockK, bits); }
   static constexpr int kStrips = S::kRows / 64, kStripBytes = block_k_for(8) * 64;
   static constexpr int kSlabBytes = S::kCols * 128, kSlabsBytes = kInt4BlockK / 64 * kSlabBytes;

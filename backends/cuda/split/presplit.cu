@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   const int cols_left = source.extent - first_col, k_remaining = params.k - first_k;
   const int valid = min(cols_left, k_remaining) <= 0 ? 0 : col_dense ? k_remaining : cols_left;
   if (threadIdx.x % kPerThread < valid) prefetch_l2(first + threadIdx.x % kPerThread * stride);
-  griddepcontrol_launch_dependents();  // the product can set up and prefetch beside this
   if (!params.follows_repack) griddepcontrol_wait();
+  griddepcontrol_launch_dependents();  // the product can set up and load A beside this
   float v[kPerThread];
   if (valid >= kPerThread) {
 #pragma unroll
