@@ -93,13 +93,6 @@ __device__ __forceinline__ T load_if(bool wanted, const T* source) {
   return reinterpret_cast<const T&>(bits);
 }
 
-__device__ __forceinline__ void load_vector_if(bool wanted, uint32_t (&words)[4], const void* source) {
-  words[0] = words[1] = words[2] = words[3] = 0;
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-               : "l"(source), "r"(int{wanted}));
-}
-
 template <typename Bits>
 __device__ __forceinline__ void store_bits_if(bool wanted, void* target, Bits bits) {
 #define FUSEDOPS_STORE_IF(STORE, ...)                                                                                \
