@@ -1,8 +1,9 @@
-"""A chart of our speed-up over each peer: a row for each case, or for each family when cases are many."""
+"""Charts of our speed-ups: over each peer for a run of cases, and over eager PyTorch for whole models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -18,9 +19,11 @@ STYLES = {
     "torch-int4": ("PyTorch int4", "D", "#cc79a7"),
     "bare": ("product alone", "|", "#444444"),
 }
+MODEL_BARS = {"both": ("ops.enable() and ops.fuse", "#0072b2"), "tf32": ("PyTorch with TF32", "#bbbbbb")}
 
 
 def draw(results: Sequence[Result], title: str, path: Path) -> None:
+    """A row for each case, or for each family when cases are many."""
     families = by_family(results)
     one_row_each = len(results) <= MOST_CASE_ROWS
     rows: list[tuple[str, Sequence[Result]]] = []
@@ -58,4 +61,27 @@ def draw(results: Sequence[Result], title: str, path: Path) -> None:
     figure.suptitle(title, fontsize=10, parse_math=False)
     if handles := axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside lower center", ncols=len(handles), frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def draw_models(results: Mapping[str, Any], title: str, path: Path) -> None:
+    """A pair of bars for each model and mode, each with its error against float64."""
+    figure = Figure(figsize=(10, 1.6 + 0.5 * len(results)), layout="constrained")
+    for axes, mode in zip(figure.subplots(1, 2, sharex=True, sharey=True), ("inference", "training"), strict=True):
+        for place, (contender, (label, color)) in enumerate(MODEL_BARS.items()):
+            times = [result["milliseconds"][mode] for result in results.values()]
+            speedups = [each["eager"] / each[contender] for each in times]
+            errors = [result["errors"][mode][contender] for result in results.values()]
+            rows = [row + 0.4 * place - 0.2 for row in range(len(results))]
+            bars = axes.barh(rows, speedups, 0.38, color=color, label=label)
+            notes = [f"{speedup:.1f}x, error {error:.0e}" for speedup, error in zip(speedups, errors, strict=True)]
+            axes.bar_label(bars, notes, padding=3, fontsize=8)
+        axes.axvline(1, color="black", linewidth=1, zorder=0)
+        axes.margins(x=0.4)
+        axes.set(title=mode, xlabel="speed-up over eager PyTorch", ylim=(len(results) - 0.4, -0.6))
+        axes.set_yticks(range(len(results)), list(results))
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    figure.suptitle(title, fontsize=10, parse_math=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=130)

@@ -2,7 +2,6 @@
 
 import argparse
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from rich.text import Text
@@ -31,16 +30,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--compile-only", action="store_true", help="stop once the compilers' caches are filled")
     add("--peak", nargs=2, type=selection.positive_float, metavar=("TB/S", "TFLOP/S"), help="the device's floor")
     add("--json", type=selection.output_path, metavar="FILE", help="save every figure, after each case")
-    add("--chart", type=_chart_path, metavar="FILE", help="draw the speed-ups as .png, .svg or .pdf")
+    add("--chart", type=selection.chart_path, metavar="FILE", help="draw the speed-ups as .png, .svg or .pdf")
     return parser.parse_args(argv)
-
-
-def _chart_path(text: str) -> Path:
-    if not text.lower().endswith((".png", ".svg", ".pdf")):
-        raise argparse.ArgumentTypeError(f"expected a name that ends in .png, .svg or .pdf, got {text!r}")
-    if not find_spec("matplotlib"):
-        raise argparse.ArgumentTypeError("a chart needs matplotlib: pip install matplotlib")
-    return selection.output_path(text)
 
 
 def main(argv: list[str]) -> int:

@@ -126,6 +126,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--rounds", type=selection.positive_int, default=7, help="turns for each contender (default: 7)")
     add("--device", help="default: the accelerator if there is one, else cpu")
     add("--json", type=selection.output_path, metavar="FILE", help="save every figure, after each model")
+    add("--chart", type=selection.chart_path, metavar="FILE", help="draw the speed-ups as .png, .svg or .pdf")
     args = parser.parse_args(argv)
     args.names = args.names or [name for name in MODELS if name != "pinn" or not args.compile]
     if unknown := [name for name in args.names if name not in MODELS]:
@@ -182,4 +183,8 @@ def main(argv: list[str]) -> int:
         console = selection.make_console()
         console.print(", ".join(machine.values()), markup=False)
         console.print(*(_table(mode, results) for mode in MODES if results))
+    if args.chart:
+        from .chart import draw_models
+
+        draw_models(results, ", ".join(machine.values()), args.chart)
     return 0

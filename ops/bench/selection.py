@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -66,6 +67,14 @@ def positive_float(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
     return float(text)
+
+
+def chart_path(text: str) -> Path:
+    if not text.lower().endswith((".png", ".svg", ".pdf")):
+        raise argparse.ArgumentTypeError(f"expected a name that ends in .png, .svg or .pdf, got {text!r}")
+    if not find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("a chart needs matplotlib: pip install matplotlib")
+    return output_path(text)
 
 
 def output_path(text: str) -> Path:

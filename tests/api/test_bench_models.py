@@ -32,7 +32,9 @@ def test_each_model_is_accurate_and_has_gradients_that_span_decades(name, monkey
 
 def test_the_command(tmp_path, capsys):
     arguments = ["pinn", "--batch", "4", "--rounds", "1", "--device", "cpu", "--json", str(tmp_path / "models.json")]
+    arguments += ["--chart", str(tmp_path / "models.svg")]
     assert models.main(arguments) == 0 and capsys.readouterr().out.count("pinn") == 2
+    assert "pinn" in (tmp_path / "models.svg").read_text()
     times = json.loads((tmp_path / "models.json").read_text())["models"]["pinn"]["milliseconds"]
     assert all(times[mode][name] > 0 for mode in models.MODES for name in models.CONTENDERS)
     with pytest.raises(SystemExit):
