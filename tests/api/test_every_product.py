@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import ops
+from ops._matmul.accuracy import assert_within, error_bound, reference
 from ops._matmul.operator import product
 from ops._matmul.spec import Problem
 
@@ -94,8 +95,11 @@ def test_long_sums_that_round_one_way(device, dtype):
     a, b = (torch.full(shape, 0.1, device=device, dtype=dtype) for shape in ((4, 16384), (16384, 8)))
     dense = Problem(a, b, out_dtype=torch.float32)
     grouped = dense._replace(b=b[None], offsets=one_group(a))
+    # Tensor cores truncate as they add halves, so on such data the bound grows with K (docs/numerics.md).
+    growth = 16384 / 2048 if device.type != "cpu" and dtype != torch.float32 else 1
     for problem in (dense._replace(activation="silu", b_up=b), grouped, grouped._replace(b_up=b[None])):
-        assert_accurate(product(problem), problem)
+        expected = reference(problem)
+        assert_within(product(problem), expected, error_bound(problem, expected) * growth)
     if dtype == torch.float32:  # a grouped weight's gradient sums over rows
         weight = a.new_zeros(1, 4, 8, requires_grad=True)
         ops.grouped_matmul(a.t(), weight, one_group(b)).backward(b)
