@@ -33,20 +33,24 @@ struct Params {
   Copy<Index> copies[kMaxCopies];
 };
 
-// Up to 16 bytes from an even address, by the aligned words that hold any of them.
+// Up to 16 bytes from an even address, by the aligned words that hold any of them. Nothing past them is read.
 struct Words {
-  uint32_t words[5], shift;
+  uint32_t words[4], shift;
+  int reach;
+  uint16_t last_half;
 
   __device__ __forceinline__ void load(const void* source, int bytes) {
     const uint32_t skipped = reinterpret_cast<uintptr_t>(source) % 4;
     const auto* first = reinterpret_cast<const uint32_t*>(static_cast<const char*>(source) - skipped);
-    const int reach = bytes > 0 ? bytes + skipped : 0;
+    reach = bytes > 0 ? bytes + skipped : 0;
 #pragma unroll
-    for (int i = 0; i < 5; ++i) words[i] = load_if(4 * i < reach, first + i);
+    for (int i = 0; i < 4; ++i) words[i] = load_if(4 * i + 4 <= reach, first + i);
+    last_half = load_if(reach % 4 != 0, reinterpret_cast<const uint16_t*>(first) + reach / 2 - 1);
     shift = 8 * skipped;
   }
   __device__ __forceinline__ uint4 vector() const {
-    const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], shift); };
+    const auto loaded = [&](int i) { return i < 4 && 4 * i + 4 <= reach ? words[i % 4] : uint32_t{last_half}; };
+    const auto word = [&](int i) { return __funnelshift_r(loaded(i), loaded(i + 1), shift); };
     return {word(0), word(1), word(2), word(3)};
   }
 };
