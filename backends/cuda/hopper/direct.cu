@@ -6,9 +6,8 @@ namespace fusedops::hopper {
 namespace {
 
 template <typename S>
-struct Direct {
+struct Direct : MainloopDefaults {
   using Shape = S;
-  static constexpr bool kLoadsEarly = false;
   struct Scales {};
   struct Operands {
     Slabs a, b;

@@ -2,13 +2,13 @@
 // consumer warpgroups run the mainloop and the epilogue.
 // What a stage holds and how it is multiplied is the Mainloop's business:
 //
+//   MainloopDefaults                                 its base
 //   Shape, Scales (a stage's side data)
 //   Operands                                         kernel parameters, with prefetch_blocks (see prefetch_first_tile)
 //   kABytes, kBBytes                                 the parts of a stage; B may stay (see Staging)
 //   prefetch_maps(operands, job)
 //   Producer(operands, job, to_pair, rank)           one for each lane. After start(tile), its fill(StageFill) issues
 //                                                    the copies for each block of K in turn
-//   kLoadsEarly                                      Producer::load_early() runs before the wait for the last kernel
 //   multiply(operands, job, consumer, tile, acc)     consumes the tile's stages
 #pragma once
 
@@ -43,7 +43,9 @@ __device__ __forceinline__ void init_barriers(const Params<Mainloop>& params, Sh
   if (warp >= 4 || !elect_one()) return;
   if (warp < 2) {
     const int fillers = 1 + (S::kHasCopiers && params.staging.a_by_copiers ? kCopierThreads : 0);
-    const int readers = kWarpsPerTile * (S::kConsumers > 1 ? params.schedule.multicast : 1);
+    const int readers = kWarpsPerTile * (Mainloop::kEveryLaneReleases ? 32
+                                         : S::kConsumers > 1          ? params.schedule.multicast
+                                                                      : 1);
     init(warp ? shared.empty : shared.full, warp ? readers : fillers);
   } else if (warp % 2) {
     Mainloop::prefetch_maps(params.operands, params.job);

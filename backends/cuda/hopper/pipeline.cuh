@@ -104,6 +104,14 @@ struct Ring {
   __device__ void wait_empty() const { mbarrier_wait(shared_address(&shared.empty[stage]), parity ^ 1); }
 };
 
+// What a Mainloop (kernel.cuh) may override.
+struct MainloopDefaults {
+  // Producer::load_early() runs before the wait for the previous kernel.
+  static constexpr bool kLoadsEarly = false;
+  // Every lane releases a stage, not one for its warp, so that racecheck can see that its reads are over.
+  static constexpr bool kEveryLaneReleases = false;
+};
+
 // A consumer's end of the ring.
 template <typename Mainloop, typename S = typename Mainloop::Shape>
 struct Consumer : Ring<Mainloop> {
@@ -129,9 +137,13 @@ struct Consumer : Ring<Mainloop> {
     mbarrier_wait(this->full(), this->parity);
     return this->a();
   }
-  // One lane speaks for its warp, whose reads of the stage must all be over.
+  // The whole warp's reads of the stage must be over.
   __device__ void release(uint32_t stage) const {
-    if (releases) mbarrier_arrive_cluster(empty_barriers + 8 * stage);
+    if constexpr (Mainloop::kEveryLaneReleases) {
+      mbarrier_arrive(shared_address(&this->shared.empty[stage]));
+    } else if (releases) {
+      mbarrier_arrive_cluster(empty_barriers + 8 * stage);
+    }
   }
 
   // Two consumers can take turns at the tensor cores, the first consumer first.

@@ -7,9 +7,9 @@ namespace fusedops::hopper {
 namespace {
 
 template <typename S>
-struct Split {
+struct Split : MainloopDefaults {
   using Shape = S;
-  static constexpr bool kLoadsEarly = true;
+  static constexpr bool kLoadsEarly = true, kEveryLaneReleases = true;
   using Product = split::Product<S::kCols>;
   struct alignas(16) Scales {
     split::ColumnNote of_col[S::kCols];
@@ -110,7 +110,6 @@ struct Split {
   }
 
   static __device__ __forceinline__ void release_stage(Consumer<Split>& consumer) {
-    __syncwarp();
     consumer.release(consumer.stage);
     consumer.advance();
   }

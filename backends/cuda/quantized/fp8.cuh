@@ -10,9 +10,8 @@
 namespace fusedops::hopper {
 
 template <typename S>
-struct Fp8 {
+struct Fp8 : MainloopDefaults {
   using Shape = S;
-  static constexpr bool kLoadsEarly = false;
   static constexpr int kStrip = PackedSizes::kFp8Strip;
   static constexpr bool kSwapped = is_swapped_fp8(S::kCols);  // the weight lies along the tile's rows
   static constexpr int kTokens = kSwapped ? S::kCols : S::kRows, kColumns = kSwapped ? S::kRows : S::kCols;

@@ -11,9 +11,8 @@ namespace fusedops::hopper {
 
 // A stage holds a's tile, then the codes of each strip of 64 rows. It is kInt4BlockK deep, or as many bytes of int8.
 template <typename S, int kInt4BlockK>
-struct Integer {
+struct Integer : MainloopDefaults {
   using Shape = S;
-  static constexpr bool kLoadsEarly = false;
   static constexpr int block_k_for(int bits) { return integer_block_k(kInt4BlockK, bits); }
   static constexpr int kStrips = S::kRows / 64, kStripBytes = block_k_for(8) * 64;
   static constexpr int kSlabBytes = S::kCols * 128, kSlabsBytes = kInt4BlockK / 64 * kSlabBytes;

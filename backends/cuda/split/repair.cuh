@@ -56,6 +56,7 @@ class Repair {
       for (int i = 0; i < kCount; ++i) acc[i] = i == own_index ? sum : acc[i];
       if (own_index >= 0) chosen &= chosen - 1;
     }
+    region.meet();  // the masks lie in scratch memory
   }
 
  private:
