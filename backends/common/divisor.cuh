@@ -19,6 +19,13 @@ struct BasicDivisor {
     return {value, static_cast<Unsigned>((((Double{1} << shift) - value) << 8 * sizeof(Unsigned)) / value + 1), shift};
   }
 
+  // The same divisor for a type that is no wider and still holds it.
+  template <typename Narrow>
+  __device__ BasicDivisor<Narrow> as() const {
+    constexpr int kDropped = 8 * (sizeof(Unsigned) - sizeof(Narrow));
+    return {static_cast<Narrow>(value), static_cast<Narrow>(((multiplier - 1) >> kDropped) + 1), shift};
+  }
+
   __device__ Unsigned quotient(Unsigned n) const {
     if constexpr (sizeof(Unsigned) == 4) {
       return (__umulhi(n, multiplier) + n) >> shift;
