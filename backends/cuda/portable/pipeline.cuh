@@ -20,7 +20,8 @@ class Pipeline {
 
   template <int kStages>
   __device__ __forceinline__ void start() {
-    const int filled = min(unfilled_, kStages);
+    // As in fill(), large tiles copy zeros, so that each later fill takes the stage that was read last.
+    const int filled = S::kReadsUnaligned ? min(unfilled_, kStages) : kStages;
 #pragma unroll 1
     for (int stage = 0; stage < filled; ++stage) load(), cp_async_commit();
 #pragma unroll
