@@ -56,6 +56,19 @@ class Job:
         command: Command = [*host_compiler(), *HOST_FLAGS, "-isystem", self.torch.include, *flags]
         return [self.compile(command, source) for source in sorted(BINDING.glob("*.cpp"))]
 
+    def build_overrides(self) -> list[Path]:
+        """ops.enable()'s kernels for this very torch. If they do not compile, Python stands in for them."""
+        job = Job(self.folder / "overrides", self.torch)
+        command: Command = [*host_compiler(), *HOST_FLAGS, "-std=c++20", "-isystem", self.torch.include]
+        objects = [job.compile(command, ROOT / "backends/common/aten_overrides.cpp")]
+        name = f"libfusedops_overrides-{self.torch.version}.so"
+        library = job.link(host_compiler(), objects, name, [*self.torch_libraries(), "-lc10"])
+        try:
+            job.run()
+        except BuildFailure:
+            return []
+        return [library]
+
     def torch_libraries(self) -> list[str]:
         # No run path is recorded: by the time that ours is loaded, so is the user's libtorch_cpu.so.
         return [f"-L{self.torch.root / 'lib'}", "-ltorch_cpu", "-ldl"]

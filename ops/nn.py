@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._core.compat import is_watched, parameter, submodules
-from ._model import alone, layers, pairs, stand_in
+from ._model import alone, layers, stand_in
 from ._model.activations import epilogue_of
 from ._model.source import variant
 
@@ -69,9 +69,7 @@ class _FusedLayer(nn.Module):
         # Pruning, an adapter or a user's hook may have changed either.
         rank = layers.rank_of(layer)
         epilogue = epilogue_of(activation) if rank and not is_watched(layer) else None
-        out = None
-        if epilogue and _our_ops_take(input) and _our_ops_take(weight := parameter(layer, "weight")):
-            out = pairs.fused(input, layer, (rank, weight, epilogue), type(self).__name__)
+        out = epilogue and layers.fused(input, layer, rank, epilogue, type(self).__name__, _our_ops_take)
         return self._activate(layer(input), activation) if out is None else out
 
     def _activate(self, z: Tensor, activation: nn.Module) -> Tensor:
@@ -84,9 +82,9 @@ class _FusedLayer(nn.Module):
         return activation(z.movedim(axis, 1)).movedim(1, axis)
 
 
-def _our_ops_take(x: Any) -> bool:
+def _our_ops_take(x: Any, weight: Any, _: Any) -> bool:
     """Sparse, nested, complex and quantised tensors are left to PyTorch."""
-    return layers.is_plain(x) or type(x).__name__ == "DTensor"
+    return all(layers.is_plain(each) or type(each).__name__ == "DTensor" for each in (x, weight))
 
 
 class _FusedPReLU(_FusedLayer):

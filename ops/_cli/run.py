@@ -2,69 +2,55 @@
 
 import argparse
 import atexit
+import ctypes
 import os
 import runpy
 import sys
-from collections import defaultdict
-from dataclasses import dataclass
 from importlib.machinery import PathFinder
-from math import prod
+from typing import NamedTuple
 
-import torch
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from torch import Tensor
 
-from .._model.enable import OVERRIDES, enable
+from .._model.enable import OVERRIDES, enable, served_device
+from .._native.library import Unavailable
+from ..bench.report import new_table
 
 _USAGE = "python -m ops run (script.py | -m module) [args ...]"
-_TAKEN = "our kernels"
 
 
-@dataclass
-class _Tally:
-    calls: int = 0
-    flop: int = 0
-    most_flop: int = -1  # of one call
-    largest: tuple[int, ...] = ()  # its sizes: batch, M, K and N
+class Tally(NamedTuple):
+    """The calls of one op that met one fate: "taken", or the reason why not."""
+
+    fate: str
+    op: str
+    calls: int
+    flop: int
+    largest: str
 
 
-class Census:
-    """Counts the products that reach the overrides, by who ran them and why."""
+def take_census(goes_on_counting: bool) -> list[Tally]:
+    """The products since the last census. Counting starts with the next ops.enable()."""
+    OVERRIDES.offers_every_dtype = goes_on_counting
+    try:
+        take = served_device()[1].library.fusedops_take_census
+    except Unavailable:
+        return []
+    take.restype = ctypes.c_char_p
+    rows = (line.split("\t") for line in take(goes_on_counting).decode().splitlines())
+    return [Tally(fate, op, int(calls), int(flop), largest) for fate, op, calls, flop, largest in rows]
 
-    def __init__(self) -> None:
-        self.tallies: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
 
-    def __call__(self, name: str, a: Tensor, b: Tensor, was_taken: bool) -> None:
-        sizes = (*a.shape, *b.shape[-1:])
-        flop = 2 * prod(sizes)
-        if was_taken:
-            outcome = _TAKEN
-        elif a.dtype is not torch.float32:
-            outcome = f"PyTorch: {str(a.dtype).removeprefix('torch.')}"
-        else:
-            outcome = "PyTorch: no win expected" if flop else "PyTorch: empty"
-        tally = self.tallies[outcome, name.removesuffix(".out")]
-        tally.calls += 1
-        tally.flop += flop
-        if flop > tally.most_flop:
-            tally.most_flop, tally.largest = flop, sizes
-
-    def show(self) -> None:
-        console = Console(stderr=True, markup=False, highlight=False)
-        if not self.tallies:
-            console.print("fusedops: no matrix product of this process ran on a device that ops.enable() serves.")
-            return
-        table = Table(
-            "ran on: why", "op", title="fusedops: matrix products", box=box.SIMPLE_HEAD, collapse_padding=True
-        )
-        for heading in ("calls", "FLOP", "largest MxKxN"):
-            table.add_column(heading, justify="right")
-        total = sum(tally.flop for tally in self.tallies.values()) or 1
-        for key, tally in sorted(self.tallies.items(), key=lambda item: (item[0][0] != _TAKEN, -item[1].flop)):
-            table.add_row(*key, f"{tally.calls:,}", f"{tally.flop / total:.1%}", "x".join(map(str, tally.largest)))
-        console.print(table)
+def _show_census() -> None:
+    console, tallies = Console(stderr=True, markup=False, highlight=False), take_census(goes_on_counting=False)
+    if not tallies:
+        console.print("fusedops: no matrix product of this process ran on a device that ops.enable() serves.")
+        return
+    table = new_table(["ran on: why", "op"], ["calls", "FLOP", "largest MxKxN"], "fusedops: matrix products")
+    total = sum(tally.flop for tally in tallies) or 1
+    for fate, op, calls, flop, largest in sorted(tallies, key=lambda tally: (tally.fate != "taken", -tally.flop)):
+        ran_on = "our kernels" if fate == "taken" else f"PyTorch: {fate}"
+        table.add_row(ran_on, op, f"{calls:,}", f"{flop / total:.1%}", largest)
+    console.print(table)
 
 
 def _parse(argv: list[str]) -> tuple[bool, list[str]]:
@@ -91,9 +77,9 @@ def _make_way_for_its_own_ops() -> None:
 def main(argv: list[str]) -> int:
     is_module, sys.argv = _parse(argv)
     program = sys.argv[0]
-    OVERRIDES.observer = census = Census()
+    take_census(goes_on_counting=True)
     enable()
-    atexit.register(census.show)  # after the program's threads, exit handlers and traceback
+    atexit.register(_show_census)  # after the program's threads, exit handlers and traceback
     if is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:

@@ -14,11 +14,13 @@ FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 TENSOR_TYPES = (Tensor, torch.fx.Proxy)
 
 
-def check_tensor(op: str, name: str, value: object, *, optional: bool = False) -> None:
+def check_tensor(op: str, name: str, value: Any, *, optional: bool = False) -> Any:
+    """Returns the value."""
     if not isinstance(value, TENSOR_TYPES) and not (optional and value is None):
         raise TypeError(f"{op}: {name} must be a tensor{' or None' if optional else ''}, got {type(value).__name__}")
     if isinstance(value, Tensor) and value.is_nested:
         raise TypeError(f"{op}: {name} must be a dense tensor, got a nested one")
+    return value
 
 
 def check_operand(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], device: torch.device) -> None:

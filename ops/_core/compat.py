@@ -68,8 +68,20 @@ def is_plain_eager(*arguments: Any) -> bool:
     )
 
 
+def is_plain_input(is_cuda: bool | None, x: Any) -> bool:
+    """Whether it is a plain tensor on that side, for which there is no autograd or compiler to ask."""
+    return (
+        not is_dynamo_compiling()
+        and type(x) is Tensor
+        and x.is_cuda is is_cuda
+        and not (x.requires_grad and _is_grad_enabled())
+        and forward_ad._current_level < 0
+        and not _has_function_mode()
+    )
+
+
 def needs_no_dispatch(is_cuda: bool | None, x: Any, y: Any = None, bias: Any = None, alpha: Any = None) -> bool:
-    """Whether these are plain tensors, x on that side, for which there is no autograd, autocast or compiler to ask."""
+    """The same for a product's operands, and there is no autocast to ask either."""
     if is_dynamo_compiling() or type(x) is not Tensor or x.is_cuda is not is_cuda or forward_ad._current_level >= 0:
         return False
     is_recording = _is_grad_enabled()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import FLOAT_DTYPES, TENSOR_TYPES, as_number, check_operand, check_tensor
-from .._core.compat import elementwise_strides, needs_no_dispatch
+from .._core.compat import elementwise_strides, is_plain_input, needs_no_dispatch
 from .._core.registration import define
 from .._core.sharding import elementwise_rule
 from .._core.tensors import widen, with_rank
@@ -20,36 +20,31 @@ _CODES = {"tanh": 0, "sigmoid": 1, "add": 2}  # as in backends/common/elementwis
 
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent of each element, in the memory format of x."""
-    out = _bypass("tanh", _TANH, x)
-    return _tanh(_tensor("tanh", x)) if out is None else out
+    try:  # here and below, the bypass is spelt out because a helper's frame would show in a small call's time
+        out = _KERNEL.shortcuts["tanh"](x) if is_plain_input(_KERNEL.shortcut_is_cuda, x) else None
+    except RuntimeError as error:
+        raise explained(error, "tanh", x.device) from None
+    return _tanh(check_tensor("tanh", "x", x)) if out is None else out
 
 
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + exp(-x)) for each element, in the memory format of x."""
-    out = _bypass("sigmoid", _SIGMOID, x)
-    return _sigmoid(_tensor("sigmoid", x)) if out is None else out
+    try:
+        out = _KERNEL.shortcuts["sigmoid"](x) if is_plain_input(_KERNEL.shortcut_is_cuda, x) else None
+    except RuntimeError as error:
+        raise explained(error, "sigmoid", x.device) from None
+    return _sigmoid(check_tensor("sigmoid", "x", x)) if out is None else out
 
 
 def add(x: Tensor, y: Tensor | float) -> Tensor:
     """x + y for floating-point tensors, broadcast and promoted as by torch.add. y may be a number."""
     if type(y) is not Tensor and not isinstance(y, TENSOR_TYPES):
-        return _add_number(_tensor("add", x), as_number("add", "y", y, "a tensor or a number"))
-    out = _bypass("add", _ADD, x, y)
-    return _add(_tensor("add", x), y) if out is None else out
-
-
-def _tensor(op: str, x: Tensor) -> Tensor:
-    check_tensor(op, "x", x)
-    return x
-
-
-def _bypass(op: str, kernel: Kernel, x: Tensor, y: Any = None) -> Tensor | None:
-    if not needs_no_dispatch(kernel.shortcut_is_cuda, x, y):
-        return None
+        return _add_number(check_tensor("add", "x", x), as_number("add", "y", y, "a tensor or a number"))
     try:
-        return kernel.shortcut(x) if y is None else kernel.shortcut(x, y)
+        out = _KERNEL.shortcuts["add"](x, y) if needs_no_dispatch(_KERNEL.shortcut_is_cuda, x, y) else None
     except RuntimeError as error:
-        raise explained(error, op, x.device) from None
+        raise explained(error, "add", x.device) from None
+    return _add(check_tensor("add", "x", x), y) if out is None else out
 
 
 def sigmoid_definition(x: Tensor) -> Tensor:
@@ -64,26 +59,23 @@ def add_definition(x: Tensor, y: Tensor | float) -> Tensor:
     return (widen(x) + (widen(y) if isinstance(y, Tensor) else y)).to(torch.result_type(x, y))
 
 
-def _trial(op: str, device: torch.device) -> None:
+def _trial(device: torch.device) -> None:
     """Reads a small matrix in each of the ways that the kernels can."""
     for dtype in FLOAT_DTYPES[:3]:
         values = torch.linspace(-6, 6, 40 * 40, device="cpu").view(40, 40).to(dtype)
         for view in (Tensor.detach, lambda x: x[1:, 1:], lambda x: x[::2, ::2]):
             x, exact = view(values.to(device)), view(values).double()
-            if op == "add":
-                assert_within(_compute_add(x, x), exact + exact, 0)
-                assert_within(_compute_add(x, x.t()), exact + exact.t(), 0)
-            else:
-                exact = getattr(torch, op)(exact)
-                assert_within(_compute_activation(op, x), exact, exact.abs() * 2**-16)
+            assert_within(_compute_add(x, x), exact + exact, 0)
+            assert_within(_compute_add(x, x.t()), exact + exact.t(), 0)
+            for op, expected in (("tanh", exact.tanh()), ("sigmoid", exact.sigmoid())):
+                assert_within(_compute_activation(op, x), expected, expected.abs() * 2**-16)
 
 
-_KERNELS = {op: Kernel("elementwise", trial=partial(_trial, op), shortcut=f"{op}_shortcut") for op in _CODES}
-_TANH, _SIGMOID, _ADD = _KERNELS.values()
+_KERNEL = Kernel("elementwise", trial=_trial, shortcuts=_CODES)
 
 
 def _run(op: str, x: Tensor, y: Tensor | None = None, number: float = 0.0) -> Tensor | None:
-    return _KERNELS[op].run(op, x, x, _CODES[op], y, number)
+    return _KERNEL.run(op, x, x, _CODES[op], y, number)
 
 
 def _compute_activation(op: str, x: Tensor) -> Tensor:

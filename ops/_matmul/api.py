@@ -10,7 +10,7 @@ from .._core.activations import ACTIVATIONS
 from .._core.checks import TENSOR_TYPES, as_number, check_tensor
 from .._core.compat import is_plain_eager
 from .._core.registration import define_composite
-from .bypass import bypass
+from .bypass import bypass, bypass_gated
 from .operator import fused_matmul, product
 from .spec import PackedWeight, Problem, check_types
 
@@ -72,7 +72,8 @@ def matmul_gated_silu(a: Tensor, b_gate: Weight, b_up: Weight, *, out_dtype: tor
     """
     if b_up is None:
         check_tensor("matmul_gated_silu", "b_up", b_up)
-    return _matmul_gated_silu(a, b_gate, b_up, out_dtype)
+    out = bypass_gated(a, b_gate, b_up) if out_dtype is None else None
+    return _matmul_gated_silu(a, b_gate, b_up, out_dtype) if out is None else out
 
 
 def grouped_matmul(

@@ -15,7 +15,7 @@ from .._core.compat import allows_tf32, needs_no_dispatch
 from .._core.registration import needs_autograd
 from .._native.backends import explained
 from .autograd import save_call
-from .native import DENSE, refusal
+from .native import DENSE, GATED, refusal
 from .operator import derivatives
 from .spec import PackedWeight, Problem
 
@@ -23,24 +23,45 @@ _FLOAT32 = torch.float32
 
 
 def bypass(
-    op: str, a: Any, b: Any, bias: Any, alpha: Any, activation: str, out_dtype: Any = None, slope: float = 0.0
+    op: str,
+    a: Any,
+    b: Any,
+    bias: Any,
+    alpha: Any,
+    activation: str,
+    out_dtype: Any = None,
+    slope: float = 0.0,
+    form: str = "matmul",
 ) -> Tensor | None:
-    """activation(a @ b + bias), or None for a call that is unusual or wrong: the registered op is then to serve it."""
+    """activation(a @ b + bias), or None for a call that is unusual or wrong: the registered op is then to serve it.
+
+    In the form "linear", b is an nn.Linear's weight, and stands for its transpose.
+    """
     if b is None or not (out_dtype is None or out_dtype is _FLOAT32):
         return None
     if not needs_no_dispatch(DENSE.shortcut_is_cuda, a, b, bias, alpha):
         if isinstance(b, PackedWeight):
             return b.bypass(op, a, bias, alpha, activation, out_dtype, slope)
-        return _with_autocast_or_autograd(op, a, b, bias, alpha, activation, out_dtype, slope)
-    allow_tf32 = a.dtype is _FLOAT32 and allows_tf32("matmul")
+        return _with_autocast_or_autograd(op, a, b, bias, alpha, activation, out_dtype, slope, form)
+    shortcut, allow_tf32 = DENSE.shortcuts[form], a.dtype is _FLOAT32 and allows_tf32("matmul")
     try:
         if allow_tf32 or out_dtype or (alpha is None and activation == "prelu"):
-            return DENSE.shortcut(a, b, bias, alpha, ACTIVATIONS[activation], allow_tf32, slope, out_dtype is _FLOAT32)
+            return shortcut(a, b, bias, alpha, ACTIVATIONS[activation], allow_tf32, slope, out_dtype is _FLOAT32)
         if alpha is None:
-            return DENSE.shortcut(a, b, bias, None, ACTIVATIONS[activation])
-        return DENSE.shortcut(a, b, bias, alpha)
+            return shortcut(a, b, bias, None, ACTIVATIONS[activation])
+        return shortcut(a, b, bias, alpha)
     except RuntimeError as error:
         raise explained(error, op, a.device) from None
+
+
+def bypass_gated(a: Any, b_gate: Any, b_up: Any) -> Tensor | None:
+    """The same for silu(a @ b_gate) * (a @ b_up)."""
+    if b_gate is None or not needs_no_dispatch(GATED.shortcut_is_cuda, a, b_gate, b_up):
+        return None
+    try:
+        return GATED.shortcuts["gated"](a, b_gate, b_up, a.dtype is _FLOAT32 and allows_tf32("matmul"))
+    except RuntimeError as error:
+        raise explained(error, "matmul_gated_silu", a.device) from None
 
 
 def _with_autocast_or_autograd(op: str, a: Any, b: Any, bias: Any, alpha: Any, *options: Any) -> Tensor | None:
@@ -52,7 +73,8 @@ def _with_autocast_or_autograd(op: str, a: Any, b: Any, bias: Any, alpha: Any, *
             return None if compat.is_autocast_on() else bypass(op, *cast, *options)
     if a.dtype is torch.float64 or not needs_autograd(b, a, bias, alpha):
         return None
-    activation, out_dtype, slope = options
+    activation, out_dtype, slope, form = options
+    b = b.t() if form == "linear" else b
     results = _record(a, b, bias, alpha, (activation, slope, 1.0, 1.0, out_dtype, False, "matmul", op))
     return results[0] if activation in NEEDS_PREACTIVATION else results
 

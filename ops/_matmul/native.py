@@ -119,8 +119,8 @@ def _grouped_trial(device: torch.device) -> None:
     assert_within(compute_outer(problem.a, problem.a, offsets, None), expected, 0.01)
 
 
-DENSE = Kernel("matmul", trial=_dense_trial, shortcut="matmul_shortcut")
+DENSE = Kernel("matmul", trial=_dense_trial, shortcuts=["matmul", "linear"])
 # Without it, a gated product is two dense ones and a pass over their results.
-GATED = Kernel("gated_matmul", trial=_gated_trial, optional=True)
+GATED = Kernel("gated_matmul", trial=_gated_trial, shortcuts=["gated"], optional=True)
 GROUPED = Kernel("grouped_matmul", backends=("cuda",), trial=_grouped_trial)
 OUTER = Kernel("grouped_outer", backends=("cuda",))

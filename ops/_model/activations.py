@@ -2,6 +2,7 @@
 
 import ast
 import math
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -33,12 +34,12 @@ _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _GELU_TANH = "0.5 * {x} * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * ({x} + 0.044715 * torch.pow({x}, 3.0))))"
 
 
-def epilogue_of(activation: Any, *args: Any, **kwargs: Any) -> Epilogue | None:
+def epilogue_of(activation: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}) -> Epilogue | None:
     """What `activation(z, *args, **kwargs)` computes, if a kernel can. A string names a method of z."""
     if isinstance(activation, nn.Module):
         return None if args or kwargs or is_watched(activation) else _module_epilogue(activation)
     if isinstance(activation, partial):
-        return None if activation.args else epilogue_of(activation.func, *args, **{**activation.keywords, **kwargs})
+        return None if activation.args else epilogue_of(activation.func, args, {**activation.keywords, **kwargs})
     if isinstance(activation, str):
         name = ACTIVATION_METHODS.get(activation)
     else:
@@ -109,4 +110,4 @@ def read_wrapper(kind: Any) -> Epilogue | str | None:
         case ast.Attribute(value=ast.Name(id=holder), attr=attribute) if holder == owner:
             return None if keywords else attribute
     found = Resolver(method, None).values(function)
-    return epilogue_of(found[0], **options) if found and len(options) == len(keywords) else None
+    return epilogue_of(found[0], (), options) if found and len(options) == len(keywords) else None

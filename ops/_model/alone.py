@@ -1,5 +1,6 @@
 """The forward methods of a Linear layer and of a PReLU that have nothing to be fused with."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,22 +11,21 @@ from .._core.compat import is_autocast_on, is_plain_eager
 from .._elementwise import prelu
 from . import host_time
 from .enable import OVERRIDES
-from .layers import NO_ACTIVATION, as_written, is_plain, kernel_weight, linear, prelu_pass_wins
+from .layers import NO_ACTIVATION, as_written, is_plain, kernel_weight, linear, prelu_pass_wins, suits_kernels
 
 
 def linear_alone(self: Any, input: Tensor) -> Tensor:
     """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
-    if is_autocast_on() or host_time.favours_as_written(input, self):
-        return as_written(self, input)
-    is_float32 = is_plain(input) and input.dtype is torch.float32
-    weight = kernel_weight(self) if is_float32 and prelu.has_kernel(input) else None
+    out = None
+    is_float32 = isinstance(input, Tensor) and input.dtype is torch.float32 and not is_autocast_on()
     # Under ops.enable(), PyTorch's layer reaches the same kernels, and records its gradient sooner.
-    if weight is not None and not (torch.is_grad_enabled() and is_plain_eager(input) and OVERRIDES.requests):
+    if is_float32 and not (torch.is_grad_enabled() and is_plain_eager(input) and OVERRIDES.requests):
         try:
-            return linear(input, self, weight, NO_ACTIVATION, "Linear")
+            if prelu.has_kernel(input) and not host_time.favours_as_written(input, self):
+                out = linear(input, self, NO_ACTIVATION, "Linear", suits_kernels)
         except (TypeError, ValueError):  # the operands do not fit
             pass
-    return as_written(self, input)
+    return as_written(self, input) if out is None else out
 
 
 def conv1d_alone(self: Any, x: Tensor) -> Tensor:
@@ -38,8 +38,6 @@ def prelu_alone(self: Any, input: Tensor) -> Tensor:
     weight = kernel_weight(self)
     # Autocast would convert the input, which is then PyTorch's to do.
     if weight is not None and input.dtype is (torch.get_autocast_dtype("cuda") if is_autocast_on() else weight.dtype):
-        try:
+        with suppress(TypeError, ValueError):  # the operands do not fit, or x has no axis 1
             return prelu.operator(input, weight, None, 1, 0.0)
-        except (TypeError, ValueError):  # the operands do not fit, or x has no axis 1
-            pass
     return as_written(self, input)

@@ -14,7 +14,6 @@ from torch import nn
 from .._core.compat import is_watched, submodules
 from . import classes, layers, syntax
 from .activations import ACTIVATION_MODULES, Epilogue, constants, epilogue_of, read_wrapper
-from .pairs import slopes_fit
 from .resolve import Resolver, members
 from .source import Method, Unreadable
 from .stand_in import ALONE, SEQUENTIAL, WRAPPER, original, sites_of
@@ -153,12 +152,13 @@ def _epilogue_at(call: ast.Call | None, activation: Any) -> Epilogue | None:
     """Arguments that are not constants are known only at run time, and assumed here to fit."""
     if call is None or isinstance(activation, nn.Module):
         return epilogue_of(activation)
-    return epilogue_of(activation, **constants(call.keywords), weight=torch.empty(1, device="meta"))
+    return epilogue_of(activation, (), constants(call.keywords) | {"weight": torch.empty(1, device="meta")})
 
 
 def _pair_obstacle(layer: Any, epilogue: Epilogue) -> str | None:
-    rank = layers.rank_of(layer)
-    if not slopes_fit(layer, (rank, layer.weight, epilogue), rank):
+    rank, alpha = layers.rank_of(layer), epilogue[1]
+    width = layers.output_width(layer) if rank == 2 else layer.out_channels
+    if alpha is not None and not (layers.is_plain(alpha) and alpha.dim() <= 1 and alpha.numel() in (1, width)):
         return "its PReLU's slopes run along another axis"
     if rank > 2 and epilogue[0] != "prelu" and not layers.is_pointwise(layer):
         return "it is not 1x1 with no stride, groups or padding, and its activation is not a PReLU or LeakyReLU"

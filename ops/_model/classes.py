@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import alone, merging, pairs, sequences, syntax
+from . import alone, merging, steps, syntax
 from .activations import WRAPS, read_wrapper
 from .source import Method, Unreadable, variant
 from .stand_in import ALONE, SEQUENTIAL, WRAPPER, Sites, mark, original
@@ -44,9 +44,9 @@ def fused_class(base: Any, sites: Sites) -> type:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__slots__": (),
-        syntax.RUN_PAIR: staticmethod(pairs.run_pair),
-        syntax.RUN_IN_ORDER: staticmethod(sequences.run_in_order),
-        merging.RUN_STEPS: staticmethod(sequences.run_steps),
+        syntax.RUN_PAIR: staticmethod(steps.run_pair),
+        syntax.RUN_IN_ORDER: staticmethod(steps.run_in_order),
+        merging.RUN_STEPS: staticmethod(steps.run_steps),
     }
     if base.__reduce__ is object.__reduce__ and base.__reduce_ex__ is object.__reduce_ex__:
         namespace["__reduce_ex__"] = reduce
@@ -64,7 +64,7 @@ def fused_class(base: Any, sites: Sites) -> type:
 def _fused_method(base: Any, name: str, sites: Sites) -> FunctionType | None:
     """None if the class has changed since a pickle named these sites: the method then runs as written."""
     if name == "forward" and SEQUENTIAL in sites:
-        return variant(base.forward, sequences.sequential_forward) if base.forward is nn.Sequential.forward else None
+        return variant(base.forward, steps.run_in_order) if base.forward is nn.Sequential.forward else None
     if name == "forward" and ALONE in sites:
         forward = {nn.Linear: alone.linear_alone, nn.PReLU: alone.prelu_alone}.get(base, alone.conv1d_alone)
         return variant(base.forward, forward)

@@ -1,117 +1,82 @@
 """ops.enable: PyTorch's own float32 products on our kernels, by overriding aten's kernels for the device.
 
 The overrides sit below autograd, autocast and every mode, so nothing above them can tell. What they decline, wrong
-calls included, goes to the kernel that they replaced.
+calls included, goes to the kernel that they replaced. They are backends/common/aten_overrides.cpp, or Python functions
+under a torch for which that was not compiled.
 """
 
+import ctypes
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core import compat
-from .._core.activations import ACTIVATIONS
+from .._core.compat import Function, allows_tf32, hidden_from_dynamo
+from .._core.registration import LIBRARY
 from .._native.backends import SERVING, Kernel
-from .._native.library import Unavailable
+from .._native.library import REBUILD, Backend, Unavailable, find_installed, warn_once
+
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_addmm_activation")
+OVERLOADS = [f"aten::{name}" for name in (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), "addmm_", "baddbmm_")]
 
 _KERNEL = Kernel("aten_product", backends=("cuda",))
-_FLOAT32 = torch.float32
-
-Function = Callable[..., Any]
 
 
-class Overload(NamedTuple):
-    rank: int
-    has_addend: bool = True
-    activation: str = "none"
+@hidden_from_dynamo
+def _prepare_device(device: torch.device) -> bool:
+    return _KERNEL.find("ops.enable()", device) is not None
 
 
-_PRODUCTS = {
-    "mm": Overload(2, has_addend=False),
-    "bmm": Overload(3, has_addend=False),
-    "addmm": Overload(2),
-    "baddbmm": Overload(3),
-    "_addmm_activation": Overload(2, activation="relu"),
-}
-OVERLOADS = {name + suffix: form for name, form in _PRODUCTS.items() for suffix in ("", ".out")}
-OVERLOADS |= {f"{name}_": _PRODUCTS[name] for name in ("addmm", "baddbmm")}
+LIBRARY.define("prepare_device(Device device) -> bool")  # for the compiled overrides
+LIBRARY.impl("prepare_device", _prepare_device, "CompositeExplicitAutograd")
+
+# Another thread may be waiting for the interpreter inside a kernel that has just been removed.
+_kept_alive: deque[Any] = deque(maxlen=64 * len(OVERLOADS))
 
 
-class Observer(Protocol):
-    def __call__(self, name: str, a: Tensor, b: Tensor, was_taken: bool) -> None: ...
+def _python_override(name: str, key: str, offers_every_dtype: bool) -> Function:
+    theirs, keys = torch.library.get_kernel(name, key), torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    rank, activates, is_in_place = 3 if "bmm" in name else 2, "activation" in name, name.endswith("_")
+
+    def override(*tensors: Any, **options: Any) -> Tensor:
+        c, (a, b) = tensors[0] if len(tensors) == 3 else None, tensors[-2:]
+        is_offered = a.dtype is torch.float32 or offers_every_dtype
+        if is_offered and {type(options.get("alpha", 1)), type(options.get("beta", 1))} <= {int, float}:
+            ours, out = _KERNEL.find("ops.enable()", a.device), {"out": c} if is_in_place else {}
+            if ours and (result := ours(a, b, c, rank, activates, allows_tf32("matmul"), **options, **out)) is not None:
+                return result
+        return theirs.call_boxed(keys, *tensors, **options)
+
+    return hidden_from_dynamo(override)
 
 
-def _try_ours(rank: int, a: Tensor, b: Tensor, *others: Any) -> Tensor | None:
-    """`others` are the private op's last arguments: c, alpha, beta, activation and out."""
-    try:
-        return _KERNEL.run("ops.enable()", a, a, b, rank, compat.allows_tf32("matmul"), *others)
-    except torch.OutOfMemoryError:
-        return None  # PyTorch needs no scratch memory
-
-
-def _try_with_options(
-    form: Overload, a: Tensor, b: Tensor, c: Any, alpha: Any = 1, beta: Any = 1, use_gelu: bool = False, out: Any = None
-) -> Tensor | None:
-    if type(alpha) not in (int, float) or type(beta) not in (int, float):
-        return None
-    activation = form.activation
-    if use_gelu:
-        activation = "gelu_tanh" if a.is_cuda else "gelu"  # as PyTorch's kernels have it
-    return _try_ours(form.rank, a, b, c, alpha, beta, ACTIVATIONS[activation], out)
-
-
-def _override(name: str, theirs: Function, keys: Any, observer: Observer | None) -> Function:
-    """A declined call pays for each line here, so the two signatures are spelt out."""
-    form = OVERLOADS[name]
-    rank, is_in_place, has_activation = form.rank, name.endswith("_"), form.activation != "none"
-
-    def product(a: Tensor, b: Tensor, **options: Any) -> Tensor:
-        result = None
-        if a.dtype is _FLOAT32:
-            result = _try_with_options(form, a, b, None, **options) if options else _try_ours(rank, a, b)
-        if observer:
-            observer(name, a, b, result is not None)
-        return theirs(keys, a, b, **options) if result is None else result
-
-    def product_with_addend(c: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
-        result = None
-        if a.dtype is _FLOAT32:
-            if is_in_place:
-                result = _try_with_options(form, a, b, c, out=c, **options)
-            elif options or has_activation:
-                result = _try_with_options(form, a, b, c, **options)
-            else:
-                result = _try_ours(rank, a, b, c)
-        if observer:
-            observer(name, a, b, result is not None)
-        return theirs(keys, c, a, b, **options) if result is None else result
-
-    return compat.hidden_from_dynamo(product_with_addend if form.has_addend else product)
+def _install_in_python(key: str, offers_every_dtype: bool) -> Function:
+    """Returns what removes them again."""
+    libraries = [torch.library.Library("aten", "IMPL")]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")
+        for name in OVERLOADS:
+            libraries[0].impl(name, _python_override(name, key, offers_every_dtype), key, allow_override=True)
+            _kept_alive.append(torch.library.get_kernel(name, key))
+    return libraries.clear  # a Library takes its kernels with it
 
 
 @cache
-def _say_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=7)
+def _compiled_overrides() -> ctypes.CDLL | None:
+    path = find_installed(f"libfusedops_overrides-{torch.__version__}.so")
+    return ctypes.CDLL(str(path)) if path else None
 
 
-def _dispatch_keys() -> list[str]:
-    """Those that the CUDA backend serves. This starts no driver, so a program may still choose its cards."""
-    keys = []
-    cause = "torch finds no NVIDIA GPU"
+def served_device() -> tuple[str, Backend]:
+    """Its type and backend. This starts no driver, so a program may still choose its cards."""
     for device_type, backend in SERVING.items():
-        if backend.name == "cuda" and torch.get_device_module(device_type).device_count() > 0:
-            try:
-                keys += [device_type.upper()] if backend.library else []
-            except Unavailable as unavailable:
-                cause = str(unavailable)
-    if not keys:
-        _say_once(f"ops.enable() changes nothing: {cause}")
-    return keys
+        if backend.name == "cuda" and torch.get_device_module(device_type).device_count() > 0 and backend.library:
+            return device_type, backend
+    raise Unavailable("torch finds no NVIDIA GPU")
 
 
 class _Overrides:
@@ -120,30 +85,28 @@ class _Overrides:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.requests: set[Enabled] = set()
-        self.observer: Observer | None = None
-        self._library: torch.library.Library | None = None
-        # Another thread may be waiting for the interpreter inside a kernel that has just been removed.
-        self._kept_alive: deque[Any] = deque(maxlen=64 * len(OVERLOADS))
+        self.offers_every_dtype = False  # to the backend, which is to count the products
+        self._remove: Function | None = None
 
     def update(self) -> None:
-        if not self.requests:
-            self._library = None  # a Library takes its kernels with it
-        elif self._library is None:
-            self._library = self._install()
+        if self.requests and not self._remove:
+            try:
+                self._remove = self._install(*served_device())
+            except Unavailable as cause:
+                warn_once(f"ops.enable() changes nothing: {cause}")
+        elif self._remove and not self.requests:
+            self._remove()
+            self._remove = None
 
-    def _install(self) -> torch.library.Library:
-        library = torch.library.Library("aten", "IMPL")
-        for key in _dispatch_keys():
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Warning only once for all operators")
-                for name in OVERLOADS:
-                    theirs = torch.library.get_kernel(f"aten::{name}", key).call_boxed
-                    kernel = _override(
-                        name, theirs, torch.DispatchKeySet(getattr(torch.DispatchKey, key)), self.observer
-                    )
-                    library.impl(name, kernel, key, allow_override=True)
-                    self._kept_alive.append(torch.library.get_kernel(f"aten::{name}", key))
-        return library
+    def _install(self, device_type: str, backend: Backend) -> Function:
+        backend.function(_KERNEL.name)  # says so if the library lacks it
+        if not (compiled := _compiled_overrides()):
+            cure = REBUILD.format(name=backend.name)
+            warn_once(f"ops.enable() was not built for torch {torch.__version__}, so small products are slower; {cure}")
+            return _install_in_python(device_type.upper(), self.offers_every_dtype)
+        names = (" ".join(OVERLOADS), device_type.upper(), f"{backend.namespace}::{_KERNEL.name}")
+        compiled.fusedops_install_overrides(*map(str.encode, names), self.offers_every_dtype)
+        return compiled.fusedops_remove_overrides
 
 
 OVERRIDES = _Overrides()

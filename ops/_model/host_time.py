@@ -18,17 +18,17 @@ _MOST_NODES = 16  # of the graph between them and the first layer: enough to sca
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def favours_as_written(x: Any, layer: Any, activation: Any = None) -> bool:
-    """Whether the call is small and needs autograd or autocast, which cost more in Python than in PyTorch's layers.
+def _is_eager_on_gpu(x: Any) -> bool:
+    return is_plain_eager(x) and type(x) is Tensor and x.is_cuda and not x.is_nested
 
-    Such calls pay for every line before their way back to PyTorch, so this comes first and asks little.
-    """
-    is_cast, is_recorded = is_autocast_on(), torch.is_grad_enabled()
-    if not (is_cast or is_recorded) or not is_plain_eager(x) or type(x) is not Tensor or not x.is_cuda or x.is_nested:
-        return False
-    weight = stored(layer, "weight") if isinstance(layer, nn.Module) else None
-    is_recorded = is_recorded and weight is not None and (x.requires_grad or getattr(weight, "requires_grad", False))
-    if not (is_cast or is_recorded):
+
+def favours_as_written(x: Tensor, layer: nn.Module, activation: Any = None) -> bool:
+    """Whether the call is small and needs autograd or autocast, which cost more in Python than in PyTorch's layers."""
+    is_cast = is_autocast_on()
+    is_recorded = torch.is_grad_enabled() and (
+        x.requires_grad or getattr(stored(layer, "weight"), "requires_grad", False)
+    )
+    if not (is_cast or is_recorded) or not _is_eager_on_gpu(x):
         return False
     if isinstance(layer, nn.Linear):
         products = x.numel() * layer.out_features
@@ -47,8 +47,7 @@ def favours_as_written(x: Any, layer: Any, activation: Any = None) -> bool:
 
 def favours_prelu_as_written(x: Any) -> bool:
     """PyTorch's lone PReLU is one quick call."""
-    is_plain = is_plain_eager(x) and type(x) is Tensor and x.is_cuda and not x.is_nested
-    return is_plain and x.numel() < FEWEST_ELEMENTS * (2 if x.requires_grad else 1)
+    return _is_eager_on_gpu(x) and x.numel() < FEWEST_ELEMENTS * (2 if x.requires_grad else 1)
 
 
 def expects_second_derivatives(x: Any) -> bool:
@@ -56,7 +55,7 @@ def expects_second_derivatives(x: Any) -> bool:
 
     The loss then holds a derivative of the layers, and differentiating that again takes ours far more host time.
     """
-    if not (torch.is_grad_enabled() and is_plain_eager(x) and type(x) is Tensor and x.requires_grad and x.is_cuda):
+    if not (type(x) is Tensor and x.requires_grad and torch.is_grad_enabled() and _is_eager_on_gpu(x)):
         return False
     nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(x).node]
     has_coordinates = False

@@ -1,5 +1,6 @@
 """PyTorch's layers on our kernels. Shared by ops.nn and ops.fuse, and on every call's path."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from .._core.compat import (
     TRACING_TENSORS,
     allows_tf32,
     convolve_without_bias,
-    is_autocast_on,
     is_plain_eager,
     parameter,
     stored,
@@ -28,6 +28,7 @@ from .stand_in import original, replaced_forward
 
 NAME = "_fusedops_name"  # on a fused layer: its name in the model, for errors
 NO_ACTIVATION: Epilogue = ("none", None, 0.0)
+Suits = Callable[[Tensor, Any, Any], bool]  # whether our ops are to take an input, a weight and slopes
 
 # The rank of a batch of inputs whose channels are on axis 1, where PReLU's slopes run.
 RANKS: dict[type, int] = {nn.Linear: 2, nn.Conv1d: 3, nn.Conv2d: 4, nn.Conv3d: 5}
@@ -61,10 +62,18 @@ def kernel_weight(layer: Any) -> Tensor | None:
     return weight if is_plain(weight) and weight.dtype is not torch.float64 else None
 
 
-def output_width(layer: Any, rank: int, weight: Tensor) -> int:
-    if rank > 2:
-        return layer.out_channels
-    return weight.shape[0 if isinstance(layer, nn.Linear) else 1]
+def suits_kernels(x: Tensor, weight: Any, alpha: Any) -> bool:
+    """Not an eager call on a device such as the CPU, where our ops are slower than PyTorch's layers."""
+    if not x.is_cuda and is_plain_eager(x) and x.device.type not in SERVING:
+        return False
+    return is_plain(x) and is_plain(weight) and weight.dtype is not torch.float64 and (alpha is None or is_plain(alpha))
+
+
+def output_width(module: Any) -> int:
+    """That of a linear layer; 0 for any other module."""
+    if isinstance(module, nn.Linear):
+        return module.out_features
+    return module.nf if is_hugging_face_conv1d(type(module)) else 0
 
 
 def is_pointwise(layer: Any) -> bool:
@@ -85,17 +94,33 @@ def is_left_to_cudnn(layer: Any) -> bool:
     return is_large and not torch.is_autocast_enabled("cuda") and (is_compiling() or allows_tf32("conv"))
 
 
-def linear(x: Tensor, layer: Any, weight: Tensor, epilogue: Epilogue, caller: str) -> Tensor:
+def fused(x: Tensor, layer: Any, rank: int, epilogue: Epilogue, caller: str, suits: Suits) -> Tensor | None:
+    """The epilogue of a layer's outputs, with slopes along its channels; None where that gains nothing."""
+    if rank == 2:
+        return linear(x, layer, epilogue, caller, suits)
+    if not suits(x, stored(layer, "weight"), epilogue[1]):
+        return None
+    if not 0 <= rank - x.dim() <= 1:
+        raise ValueError(f"{caller}: input must have {rank - 1} or {rank} axes, got {x.dim()}")
+    if is_pointwise(layer) and not is_left_to_cudnn(layer):
+        return _pointwise_convolution(x, layer, epilogue, caller)
+    return _convolution_then_prelu(x, layer, rank, epilogue) if epilogue[0] == "prelu" and prelu_pass_wins(x) else None
+
+
+def linear(x: Tensor, layer: Any, epilogue: Epilogue, caller: str, suits: Suits) -> Tensor | None:
+    """The bypass makes its own checks, so `suits` is asked only about what that declines."""
+    if (weight := stored(layer, "weight")) is None:
+        return None
     activation, alpha, slope = epilogue
-    if is_autocast_on():  # the op would cast a view of the weight, which takes longer
-        weight = cast_operand(weight)
-    b, bias = weight.t() if isinstance(layer, nn.Linear) else weight, parameter(layer, "bias")
-    if (out := bypass(caller, x, b, bias, alpha, activation, None, slope)) is not None:
+    bias, form = parameter(layer, "bias"), "linear" if isinstance(layer, nn.Linear) else "matmul"
+    out = bypass(caller, x, weight, bias, alpha, activation, None, slope, form)
+    if out is not None or not suits(x, weight, alpha):
         return out
+    b = cast_operand(weight).t() if form == "linear" else weight  # the op would take longer to cast a view
     return product(Problem(x, b, bias, alpha, activation=activation, slope=slope, caller=caller))
 
 
-def pointwise_convolution(x: Tensor, layer: Any, epilogue: Epilogue, caller: str) -> Tensor:
+def _pointwise_convolution(x: Tensor, layer: Any, epilogue: Epilogue, caller: str) -> Tensor:
     """Reads and writes channels in place, in the memory format that PyTorch's convolution would give."""
     activation, alpha, slope = epilogue
     weight = parameter(layer, "weight")
@@ -113,17 +138,12 @@ def pointwise_convolution(x: Tensor, layer: Any, epilogue: Epilogue, caller: str
     return out.mT.unflatten(-1, positions)
 
 
-def lacks_kernels(x: Tensor) -> bool:
-    """Whether this is an eager call on a device such as the CPU, where our ops are slower than PyTorch's layers."""
-    return not x.is_cuda and is_plain_eager(x) and x.device.type not in SERVING
-
-
 def prelu_pass_wins(x: Tensor) -> bool:
     """A compiler fuses these steps itself, and with their neighbours too."""
     return not is_compiling() and prelu.has_kernel(x)
 
 
-def convolution_then_prelu(x: Tensor, layer: Any, rank: int, epilogue: Epilogue) -> Tensor:
+def _convolution_then_prelu(x: Tensor, layer: Any, rank: int, epilogue: Epilogue) -> Tensor:
     """PyTorch's convolution, whose bias would be a pass of its own, then one pass for bias and PReLU."""
     if layer.transposed:
         options = (layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation)

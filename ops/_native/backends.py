@@ -33,9 +33,9 @@ class Kernel:
     `trial(device)` runs the public op on one small problem and raises AssertionError if the result is wrong. Backends
     that their authors could not try on hardware run it before first use.
 
-    `shortcut` names a second private op, with one result, for the bypass: call `kernel.shortcut(...)` if
-    `needs_no_dispatch(kernel.shortcut_is_cuda, ...)`. It returns None for what it refuses, and under modes, transforms
-    and tracers. The registered op then serves the call, or says what is wrong with it.
+    `shortcuts` name further private ops, each with one result, for the bypass: call `kernel.shortcuts[name](...)` if
+    `needs_no_dispatch(kernel.shortcut_is_cuda, ...)`. They return None for what they refuse, and under modes,
+    transforms and tracers. The registered op then serves the call, or says what is wrong with it.
 
     An `optional` kernel only saves time, so a backend that lacks it gets no warning.
     """
@@ -48,36 +48,42 @@ class Kernel:
         *,
         backends: Collection[str] = tuple(BACKENDS),
         trial: Callable[[torch.device], None] | None = None,
-        shortcut: str | None = None,
+        shortcuts: Collection[str] = (),
         optional: bool = False,
     ) -> None:
         self.name, self.backends, self.trial = name, backends, trial
-        self._shortcut_name, self._is_optional = shortcut, optional
+        self._shortcut_names, self._is_optional = shortcuts, optional
         self.reset()
         Kernel.instances.append(self)
 
     def reset(self) -> None:
         self._ready: dict[torch.device, Any] = {}
         self._on_trial = False
-        self.shortcut: Any = None
+        self.shortcuts: dict[str, Any] = {}
         self.shortcut_is_cuda: bool | None = None  # `is_cuda` of the tensors that need no look at their device
 
     def run(self, op: str, tensor: Tensor, *arguments: Any) -> Any:
         """The private op's result on the device of `tensor`, or None where the PyTorch definition has to run."""
-        device = tensor.device
         if tensor.dtype is torch.float64:
             return None
         try:
-            function = self._ready.get(device, False)
-            if function is False:
-                function = self._prepare(device)
-            return function(*arguments) if function else None
-        except Unavailable as cause:
-            if not self._is_optional:
-                fall_back(op, str(cause))
-            return None
+            function = self._ready.get(tensor.device) or self.find(op, tensor.device)
+            return function and function(*arguments)
+        except Unavailable as cause:  # a backend that plans in Python may refuse one call
+            return self._do_without(op, cause)
         except RuntimeError as error:
-            raise explained(error, op, device) from None
+            raise explained(error, op, tensor.device) from None
+
+    def find(self, op: str, device: torch.device) -> Any:
+        """The private op for the device, or None."""
+        try:
+            return self._ready[device] if device in self._ready else self._prepare(device)
+        except Unavailable as cause:
+            return self._do_without(op, cause)
+
+    def _do_without(self, op: str, cause: Unavailable) -> Any:
+        if not self._is_optional:
+            fall_back(op, str(cause))
 
     def _prepare(self, device: torch.device) -> Callable[..., Any] | None:
         backend = SERVING.get(device.type)
@@ -95,7 +101,7 @@ class Kernel:
                 self._run_trial(self.trial, backend, device)
             self._ready[device] = function
             if backend.serves_every_device():
-                self.shortcut = self._shortcut_name and backend.function(self._shortcut_name, guarded=True)
+                self.shortcuts = {name: backend.function(f"{name}_shortcut") for name in self._shortcut_names}
                 self.shortcut_is_cuda = device.type == "cuda"
         return function
 

@@ -1,18 +1,11 @@
 """The CUDA backend."""
 
-import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import ClassVar
 
 import torch
 
-from .library import REBUILD, GpuBackend, Unavailable
-
-
-@cache
-def _say_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+from .library import REBUILD, GpuBackend, Unavailable, warn_once
 
 
 class CudaBackend(GpuBackend):
@@ -29,7 +22,7 @@ class CudaBackend(GpuBackend):
                 f"TORCH_CUDA_ARCH_LIST={major}.{minor}, {REBUILD.format(name=self.name)}"
             )
         if self.library.fusedops_lacks_kernels_for(major * 10 + minor):
-            _say_once(
+            warn_once(
                 f"fusedops was built without its fastest kernels for the {torch.cuda.get_device_name(device)}; with "
                 f"TORCH_CUDA_ARCH_LIST={major}.{minor}, {REBUILD.format(name=self.name)}"
             )

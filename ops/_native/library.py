@@ -3,6 +3,7 @@
 import ctypes
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
@@ -14,10 +15,10 @@ from .._core import compat
 
 REBUILD = "reinstall with `FUSEDOPS_BACKENDS={name} pip install --force-reinstall --no-deps .` in the source folder"
 
-# Dispatch keys under which a private op must not run, since their rules belong to the public op.
-_REFUSED_KEYS = (
+# Dispatch keys under which a shortcut must not run, since their rules belong to the public op.
+_REFUSED_KEYS: tuple[str, ...] = (
     *("Python", "PreDispatch", "Tracer", "Functionalize", "Batched", "FuncTorchDynamicLayerFrontMode"),
-    *("AutocastCUDA", "AutocastCPU", "NestedTensorCUDA", "NestedTensorCPU"),
+    *("NestedTensorCUDA", "NestedTensorCPU"),
     "CompositeExplicitAutograd",  # other devices and layouts
 )
 _registrations: list[torch.library.Library] = []
@@ -25,6 +26,11 @@ _registrations: list[torch.library.Library] = []
 
 class Unavailable(Exception):
     """A backend cannot be loaded, or cannot serve a call. The message names the cause and the cure."""
+
+
+@cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def find_installed(file_name: str) -> Path | None:
@@ -82,9 +88,9 @@ class Backend:
         """Whether a call may go to the binding without a look at which device it is for."""
         return True
 
-    def function(self, name: str, *, guarded: bool = False) -> Callable[..., Any]:
-        """The private op of that name. A guarded one returns None wherever the public op has to run instead."""
-        return _private_op(self.namespace, name, guarded)
+    def function(self, name: str) -> Callable[..., Any]:
+        """The private op of that name. A shortcut returns None wherever the public op has to run instead."""
+        return _private_op(self.namespace, name)
 
     def is_capturing(self) -> bool:
         return self.device_type != "cpu" and torch.get_device_module(self.device_type).is_current_stream_capturing()
@@ -102,13 +108,16 @@ class GpuBackend(Backend):
 
 
 @cache
-def _private_op(namespace: str, name: str, guarded: bool) -> Callable[..., Any]:
+def _private_op(namespace: str, name: str) -> Callable[..., Any]:
     if not hasattr(getattr(torch.ops, namespace), name):
         raise Unavailable(f"the library has no {name} kernel; rebuild it from these sources, for this device")
     library = torch.library.Library(namespace, "IMPL")
     _registrations.append(library)
     for key in ("Autograd", "ADInplaceOrView"):
         library.impl(name, torch.library.fallthrough_kernel, key)
-    for key in _REFUSED_KEYS if guarded else ():
+    refused = _REFUSED_KEYS if name.endswith("_shortcut") else ()
+    if name == "aten_product" and hasattr(torch.Tensor, "names"):  # newer versions of torch have no named tensors
+        refused = ("Named",)
+    for key in refused:
         library.impl(name, lambda *_: None, key)
     return compat.native_function(getattr(getattr(torch.ops, namespace), name).default)

@@ -113,10 +113,11 @@ def bypass(
     if codes.is_meta or (dtype is not scales.dtype and dtype is not b.dtype):
         return None
     weight = (codes, scales, KINDS.index(b.kind), b.group_size or 0, shape[1])
+    shortcut = KERNEL.shortcuts["quantized_matmul"]
     try:
         if bias is None and activation == "none" and out_dtype is None:
-            return KERNEL.shortcut(a, *weight)
-        return KERNEL.shortcut(a, *weight, bias, ACTIVATIONS[activation], out_dtype is torch.float32, alpha, slope)
+            return shortcut(a, *weight)
+        return shortcut(a, *weight, bias, ACTIVATIONS[activation], out_dtype is torch.float32, alpha, slope)
     except RuntimeError as error:
         raise explained(error, op, a.device) from None
 
@@ -189,7 +190,7 @@ class _HopperKernel(Kernel):
         return super()._prepare(device)
 
 
-KERNEL = _HopperKernel("quantized_matmul", backends=("cuda",), trial=_trial, shortcut="quantized_matmul_shortcut")
+KERNEL = _HopperKernel("quantized_matmul", backends=("cuda",), trial=_trial, shortcuts=["quantized_matmul"])
 
 
 def _compute(problem: QuantizedProblem) -> Tensor:

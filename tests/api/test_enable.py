@@ -1,3 +1,4 @@
+import ctypes
 import subprocess
 import sys
 import threading
@@ -6,18 +7,32 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from host_backend import overrides_library
 from torch import nn
 
 import ops
 from ops import planner
+from ops._cli.run import take_census
+from ops._model import enable
 from ops._model.enable import OVERLOADS, OVERRIDES
+from ops._native.backends import SERVING
+
+
+@pytest.fixture(params=["compiled", "python"])
+def overrides(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(enable, "_compiled_overrides", lambda: None)
+        monkeypatch.setattr(enable, "warn_once", lambda _: None)
+    elif not enable._compiled_overrides():  # none is installed for this torch
+        monkeypatch.setattr(enable, "_compiled_overrides", lambda: ctypes.CDLL(overrides_library()))
 
 
 @pytest.fixture(params=["host", pytest.param("cuda", marks=pytest.mark.cuda)])
-def where(request):
+def where(request, overrides, monkeypatch):
     """A device that ops.enable() serves, with the planner's choice of the library off."""
     if request.param == "host":
         request.getfixturevalue("host")
+        monkeypatch.setattr(enable, "SERVING", {"cpu": SERVING["cpu"]})
         yield "cpu"
     else:
         with planner.force_plan("kernels"):
@@ -26,11 +41,11 @@ def where(request):
 
 
 @pytest.fixture
-def taken(monkeypatch):
-    """The names of the overloads that ran on our kernels."""
-    names = []
-    monkeypatch.setattr(OVERRIDES, "observer", lambda name, a, b, was_taken: names.extend([name] * was_taken))
-    return names
+def taken():
+    """Gives the names of the ops that ran on our kernels since it was last asked. Request it after `where`."""
+    take_census(goes_on_counting=True)
+    yield lambda: [x.op for x in take_census(goes_on_counting=True) if x.fate == "taken" for _ in range(x.calls)]
+    take_census(goes_on_counting=False)
 
 
 def outcome(function, *args, **kwargs):
@@ -83,7 +98,7 @@ def test_pytorchs_opinfo_inputs(name, where, taken, monkeypatch):
         for sample in samples:
             for variant in variants(info, sample):
                 assert_invisible(variant)
-    assert taken
+    assert taken()
 
 
 class Tagged(torch.Tensor):
@@ -135,7 +150,30 @@ CALLS = {
 @pytest.mark.parametrize(("call", "is_taken"), CALLS.values(), ids=CALLS)
 def test_only_speed_and_last_bits_change(call, is_taken, where, taken):
     assert_invisible(lambda: call(*(torch.randn(shape, device=where) for shape in ((5, 7), (5, 6), (6, 7)))))
-    assert len(taken) == is_taken
+    assert len(taken()) == is_taken
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this torch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_named_tensors_keep_their_names(where):
+    a, b = torch.ones(2, 3, names=("m", "k"), device=where), torch.ones(3, 4, names=("k", "n"), device=where)
+    with ops.enable():
+        for out in (torch.mm(a, b), torch.addmm(torch.zeros(4, device=where), a, b)):
+            assert out.names == ("m", "n") and (out.rename(None) == 3).all()
+
+
+def test_a_product_with_no_memory_for_its_scratch_is_pytorchs(overrides, host, monkeypatch):
+    monkeypatch.setattr(enable, "SERVING", {"cpu": SERVING["cpu"]})
+    monkeypatch.setattr(host, "scratch_bytes", 1 << 60)
+    assert_invisible(lambda: torch.randn(3, 3) @ torch.randn(3, 3))
+
+
+def test_the_census_counts_by_fate_and_op(where, taken):
+    a, b = torch.ones(2, 3, device=where), torch.ones(3, 4, device=where)
+    with ops.enable():
+        a[:1] @ b, a @ b, a[:0] @ b, torch.bmm(a[None].double(), b[None].double())
+    expected = [("empty", "mm", 1, 0, "0x3x4"), ("float64", "bmm", 1, 48, "1x2x3x4"), ("taken", "mm", 2, 72, "2x3x4")]
+    assert take_census(goes_on_counting=False) == expected
 
 
 def test_it_reaches_backward_passes_and_the_encoders_fast_path(where, taken):
@@ -143,20 +181,20 @@ def test_it_reaches_backward_passes_and_the_encoders_fast_path(where, taken):
     model = nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True, device=where)
     x = torch.randn(3, 5, 16, device=where)
     assert_invisible(lambda: torch.autograd.grad(model(x).square()[..., 0].sum(), model.linear1.weight)[0])
-    assert {"addmm", "mm"} <= set(taken)
+    assert {"addmm", "mm"} <= set(taken())
     with torch.no_grad():
         assert_invisible(lambda: model.eval()(x))
-    assert "_addmm_activation" in taken
+    assert "_addmm_activation" in taken()
 
 
 def test_it_nests_and_restores_pytorch(where, taken):
     def is_on():
-        taken.clear()
+        taken()
         torch.mm(*torch.ones(2, 2, 2, device=where))
-        return bool(taken)
+        return bool(taken())
 
     def tables():
-        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in OVERLOADS]
+        return [torch._C._dispatch_dump_table(name) for name in OVERLOADS]
 
     before = tables()
     with warnings.catch_warnings():
@@ -200,11 +238,11 @@ def test_dynamo_does_not_trace_the_overrides(where, taken):
     with ops.enable():
         compiled = torch.compile(lambda a: product(a + 1), backend=lambda graph, _: graphs.append(graph) or graph)
         assert (compiled(torch.ones(2, 2, device=where)) == 8).all()
-    assert taken == ["mm"] and len(graphs) == 1
+    assert taken() == ["mm"] and len(graphs) == 1
 
 
 @pytest.mark.cuda
-def test_graphs_and_the_tf32_switch(taken, monkeypatch):
+def test_graphs_and_the_tf32_switch(overrides, taken, monkeypatch):
     a, b = torch.eye(128, device="cuda"), torch.full((128, 128), 2049.0, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with ops.enable(), planner.force_plan("kernels"):
@@ -213,7 +251,7 @@ def test_graphs_and_the_tf32_switch(taken, monkeypatch):
             out = a @ b
         monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
         a @ b
-    assert planner.last_plan()[0].startswith("tf32") and len(taken) == 3
+    assert planner.last_plan()[0].startswith("tf32") and len(taken()) == 3
     b.fill_(3)
     graph.replay()
     assert (out == 3).all()
@@ -224,7 +262,7 @@ def test_what_the_planner_gives_to_the_library_stays_pytorchs(taken):
     a = torch.randn(256, 256, device="cuda")
     expected = a @ a
     with ops.enable(), planner.force_plan("library"):
-        assert torch.equal(a @ a, expected) and not taken
+        assert torch.equal(a @ a, expected) and not taken()
 
 
 PROGRAM = """

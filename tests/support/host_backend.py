@@ -38,6 +38,15 @@ def host_backend():
     return backend
 
 
+@cache
+def overrides_library():
+    """ops.enable()'s compiled kernels, for the torch that is running."""
+    job = Job(ROOT / "build/host", find_torch())
+    with FileLock(job.folder / "lock"):
+        (library,) = job.build_overrides()
+    return library
+
+
 def record():
     """The latest product that the host backend was given."""
     return host_backend().library.fusedops_host_record().contents

@@ -1,6 +1,11 @@
 // What ops.enable() runs in place of aten's float32 mm, addmm, bmm, baddbmm and _addmm_activation.
 #if defined(FUSEDOPS_CUDA) || defined(FUSEDOPS_HOST)
+#include <atomic>
 #include <cmath>
+#include <cstdio>
+#include <map>
+#include <mutex>
+#include <string>
 
 #include "../library_plan.h"
 #include "folding.h"
@@ -11,13 +16,6 @@ namespace {
 
 bool is_float32_on(const Tensor& tensor, Device device) {
   return tensor.dtype == DType::kFloat32 && tensor.usable_on(device);
-}
-
-bool broadcasts_to(const Tensor& tensor, const Dims& sizes) {
-  for (int64_t axis = -tensor.dim; axis < 0; ++axis) {
-    if (-axis > sizes.count || (tensor.size(axis) != 1 && tensor.size(axis) != sizes[sizes.count + axis])) return false;
-  }
-  return true;
 }
 
 // The tensor as a batch of [rows, cols] matrices. An axis of one element gets the stride that a dense matrix has.
@@ -53,9 +51,8 @@ bool repeats_elements(const Tensor& tensor) {
 
 // activation(alpha * (a @ b) + beta * c) for operands with `rank` axes, into `out` if that is given. None, with nothing
 // written, for any call that is PyTorch's to serve: one that is wrong, empty, resizes `out`, or is faster there.
-Tensor aten_product(const Tensor& a, const Tensor& b, int64_t rank, bool allow_tf32, const OptionalTensor& c,
-                    double alpha, double beta, int64_t activation, const OptionalTensor& given_out) {
-  const Tensor& out = given_out;
+Tensor try_product(const Tensor& a, const Tensor& b, const Tensor& c, int64_t rank, Activation activation,
+                   bool allow_tf32, double beta, double alpha, const Tensor& out) {
   const Device device = a.device;
   if (!is_float32_on(a, device) || !is_float32_on(b, device) || a.dim != rank || b.dim != rank) return {};
   if (rank < 2 || rank > 3 || a.size(-1) != b.size(-2) || (rank == 3 && a.size(0) != b.size(0))) return {};
@@ -75,7 +72,7 @@ Tensor aten_product(const Tensor& a, const Tensor& b, int64_t rank, bool allow_t
   MatmulProblem problem = {rank == 3 ? a.size(0) : 1, m, n, k, matrix_of(a, m, k), matrix_of(b, k, n)};
   problem.allow_tf32 = allow_tf32;
   Epilogue& epilogue = problem.epilogue;
-  epilogue.activation = static_cast<Activation>(activation);
+  epilogue.activation = activation;
   epilogue.scale = alpha;
   epilogue.beta = beta;
   epilogue.out = matrix_of(writes_out ? out : result, m, n);
@@ -95,10 +92,74 @@ Tensor aten_product(const Tensor& a, const Tensor& b, int64_t rank, bool allow_t
   return Tensor(same);
 }
 
+// The calls of one op that met one fate, for `python -m ops run`.
+struct Tally {
+  int64_t calls = 0;
+  double flop = 0, most_flop = -1;  // of all calls, and of one
+  std::string largest;              // that call's sizes: [batch x] M x K x N
+};
+
+std::atomic<bool> is_counting;
+std::mutex census_mutex;
+std::map<std::string, Tally> census;
+
+std::string fate_of(const Tensor& a, bool is_empty, bool was_taken) {
+  if (was_taken) return "taken";
+  if (a.dtype == DType::kFloat32) return is_empty ? "empty" : "no win expected";
+  if (a.dtype) return a.dtype == DType::kFloat16 ? "float16" : "bfloat16";
+  return a.scalar_type == aoti_torch_dtype_float64() ? "float64" : "complex or integer";
+}
+
+void count(const char* op, const Tensor& a, const Tensor& b, bool was_taken) {
+  const int64_t n = b.dim ? b.size(-1) : 1;
+  const double flop = 2.0 * a.numel() * n;
+  const std::lock_guard lock(census_mutex);
+  Tally& tally = census[fate_of(a, flop == 0, was_taken) + "\t" + op];
+  tally.calls += 1;
+  tally.flop += flop;
+  if (flop <= tally.most_flop) return;
+  tally.most_flop = flop;
+  tally.largest.clear();
+  for (int64_t axis = 0; axis < a.dim; ++axis) tally.largest += std::to_string(a.size(axis)) + "x";
+  tally.largest += std::to_string(n);
+}
+
+// The options have aten's names. An op that `activates` applies ReLU or GELU.
+Tensor aten_product(const Tensor& a, const Tensor& b, const OptionalTensor& c, int64_t rank, bool activates,
+                    bool allow_tf32, double beta, double alpha, bool use_gelu, const OptionalTensor& out) {
+  const Activation gelu = a.device.index < 0 ? Activation::kGelu : Activation::kGeluTanh;  // as in PyTorch's kernels
+  const Activation activation = !activates ? Activation::kNone : use_gelu ? gelu : Activation::kRelu;
+  Tensor result;
+  try {
+    result = try_product(a, b, c, rank, activation, allow_tf32, beta, alpha, out);
+  } catch (const OutOfMemory&) {  // PyTorch needs no scratch memory
+  }
+  if (is_counting) {
+    const char* op = activates ? "_addmm_activation" : rank == 2 ? (c ? "addmm" : "mm") : (c ? "baddbmm" : "bmm");
+    count(op, a, b, bool(result));
+  }
+  return result;
+}
+
 FUSEDOPS_BIND(aten_product,
-              "(Tensor a, Tensor b, int rank, bool allow_tf32, Tensor? c=None, float alpha=1.0, float beta=1.0, "
-              "int activation=0, Tensor? out=None) -> Tensor?");
+              "(Tensor a, Tensor b, Tensor? c, int rank, bool activates, bool allow_tf32, float beta=1.0, "
+              "float alpha=1.0, bool use_gelu=False, Tensor? out=None) -> Tensor?");
 
 }  // namespace
+
+// A line for each tally since the last call: fate, op, calls, FLOP and largest sizes, with tabs between.
+FUSEDOPS_EXPORT const char* fusedops_take_census(bool goes_on_counting) {
+  thread_local std::string text;
+  text.clear();
+  const std::lock_guard lock(census_mutex);
+  for (const auto& [key, tally] : std::exchange(census, {})) {
+    char numbers[96];
+    std::snprintf(numbers, sizeof numbers, "\t%lld\t%.0f\t", static_cast<long long>(tally.calls), tally.flop);
+    text += key + numbers + tally.largest + "\n";
+  }
+  is_counting = goes_on_counting;
+  return text.c_str();
+}
+
 }  // namespace fusedops::binding
 #endif

@@ -3,8 +3,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
 
 #ifndef FUSEDOPS_NAMESPACE
 #define FUSEDOPS_NAMESPACE "fusedops_native"
@@ -25,11 +23,6 @@ const int32_t kTorchDTypes[] = {aoti_torch_dtype_float16(), aoti_torch_dtype_bfl
 
 void require(AOTITorchError error, const char* what) {
   if (error != AOTI_TORCH_SUCCESS) throw std::runtime_error(std::string("torch failed to ") + what);
-}
-
-// The shim swallows the allocator's exception. Python knows this text, and raises torch.OutOfMemoryError for it.
-[[noreturn]] void throw_out_of_memory(size_t bytes) {
-  throw std::runtime_error("out of memory: tried to allocate " + std::to_string(bytes) + " bytes");
 }
 
 void* current_stream(int32_t device) {
@@ -103,7 +96,7 @@ Tensor Call::empty(const Dims& sizes, const Dims& strides, int32_t scalar_type) 
                                &handle) != AOTI_TORCH_SUCCESS) {
     size_t bytes = aoti_torch_dtype_element_size(scalar_type);
     for (int64_t axis = 0; axis < sizes.count; ++axis) bytes *= sizes[axis];
-    throw_out_of_memory(bytes);
+    throw OutOfMemory(bytes);
   }
   return Tensor(handle);
 }
@@ -116,7 +109,7 @@ Tensor Call::copy(const Tensor& source, const Dims& sizes, const Dims& strides) 
 
 void Call::check(Status status) const {
   if (!status) return;
-  if (refused_bytes_) throw_out_of_memory(refused_bytes_);
+  if (refused_bytes_) throw OutOfMemory(refused_bytes_);
   throw std::runtime_error(status);
 }
 

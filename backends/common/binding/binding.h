@@ -13,6 +13,8 @@
 #include <cstring>
 #include <initializer_list>
 #include <optional>
+#include <stdexcept>
+#include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -45,6 +47,12 @@ int32_t torch_dtype(DType dtype);
 // A function of torch's GPU library, or of one that it links. It is looked up at run time, so that our library also
 // loads under a CPU build of torch. Throws if there is none.
 void* find_gpu_function(const char* name);
+
+// The shim swallows the allocator's exception. Python knows this text, and raises torch.OutOfMemoryError for it.
+struct OutOfMemory : std::runtime_error {
+  explicit OutOfMemory(size_t bytes)
+      : runtime_error("out of memory: tried to allocate " + std::to_string(bytes) + " bytes") {}
+};
 
 struct Device {
   int32_t type, index;

@@ -67,6 +67,12 @@ std::array<Tensor, 3> gated_matmul(const Tensor& a, const Tensor& b, const Tenso
   return std::move(products.results);
 }
 
+// The usual call. Each argument that Python passes costs time.
+Tensor gated_shortcut(const Tensor& a, const Tensor& b, const Tensor& b_up, bool allow_tf32) {
+  return std::move(gated_matmul(a, b, b_up, false, allow_tf32, false)[0]);
+}
+
+FUSEDOPS_BIND(gated_shortcut, "(Tensor a, Tensor b, Tensor b_up, bool allow_tf32) -> Tensor?");
 FUSEDOPS_BIND(gated_matmul,
               "(Tensor a, Tensor b, Tensor b_up, bool float32_out, bool allow_tf32, bool keep) "
               "-> (Tensor?, Tensor?, Tensor?)");

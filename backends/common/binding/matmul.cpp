@@ -2,6 +2,7 @@
 #include "matmul.h"
 
 #include "folding.h"
+#include "predicates.h"
 
 namespace fusedops::binding {
 namespace {
@@ -19,14 +20,6 @@ Dims result_sizes(const Tensor& a, const Tensor& b) {
   if (a.dim > 1) sizes.push_back(a.size(-2));
   sizes.push_back(b.size(-1));
   return sizes;
-}
-
-bool broadcasts_to(const Tensor& tensor, const Dims& sizes) {
-  if (tensor.dim > sizes.count) return false;
-  for (int64_t axis = -tensor.dim; axis < 0; ++axis) {
-    if (tensor.size(axis) != 1 && tensor.size(axis) != sizes[sizes.count + axis]) return false;
-  }
-  return true;
 }
 
 Folding<kOperands> fold(const Tensor& a, const Tensor& b, const Tensor& c, const Tensor& out) {
@@ -124,12 +117,24 @@ static Tensor matmul_shortcut(const Tensor& a, const Tensor& b, const OptionalTe
   return std::move(matmul(a, b, bias, alpha, {}, activation, slope, 1, 1, float32_out, false, allow_tf32, false)[0]);
 }
 
+// The same for a weight [N, K], as nn.Linear holds it. Python would take microseconds to transpose it.
+static Tensor linear_shortcut(const Tensor& a, Tensor weight, const OptionalTensor& bias, const OptionalTensor& alpha,
+                              int64_t activation, bool allow_tf32, double slope, bool float32_out) {
+  if (weight.dim != 2) return {};
+  int64_t sizes[] = {weight.size(1), weight.size(0)}, strides[] = {weight.stride(1), weight.stride(0)};
+  weight.sizes = sizes;  // its handle is out of step now, but a lone matrix is never copied
+  weight.strides = strides;
+  return matmul_shortcut(a, weight, bias, alpha, activation, allow_tf32, slope, float32_out);
+}
+
 FUSEDOPS_BIND(matmul,
               "(Tensor a, Tensor b, Tensor? bias, Tensor? alpha, Tensor? c, int activation, float slope, float scale, "
               "float beta, bool float32_out, bool transposed_out, bool allow_tf32, bool keep_preactivation) "
               "-> (Tensor?, Tensor?)");
-FUSEDOPS_BIND(matmul_shortcut,
-              "(Tensor a, Tensor b, Tensor? bias, Tensor? alpha=None, int activation=1, bool allow_tf32=False, "
-              "float slope=0.0, bool float32_out=False) -> Tensor?");
+#define FUSEDOPS_SHORTCUT_SCHEMA                                                                     \
+  "(Tensor a, Tensor b, Tensor? bias, Tensor? alpha=None, int activation=1, bool allow_tf32=False, " \
+  "float slope=0.0, bool float32_out=False) -> Tensor?"
+FUSEDOPS_BIND(matmul_shortcut, FUSEDOPS_SHORTCUT_SCHEMA);
+FUSEDOPS_BIND(linear_shortcut, FUSEDOPS_SHORTCUT_SCHEMA);
 
 }  // namespace fusedops::binding

@@ -1,4 +1,4 @@
-// Questions that the gated, grouped and quantised products ask of their tensors.
+// Questions that the ops ask of their tensors.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +17,14 @@ inline bool is_term(const Tensor& tensor, const Tensor& a) {
 
 inline bool has_sizes(const Tensor& tensor, const Dims& sizes) {
   return std::equal(tensor.sizes, tensor.sizes + tensor.dim, sizes.values, sizes.values + sizes.count);
+}
+
+inline bool broadcasts_to(const Tensor& tensor, const Dims& sizes) {
+  if (tensor.dim > sizes.count) return false;
+  for (int64_t axis = -tensor.dim; axis < 0; ++axis) {
+    if (tensor.size(axis) != 1 && tensor.size(axis) != sizes[sizes.count + axis]) return false;
+  }
+  return true;
 }
 
 // `model` must be usable.

@@ -34,7 +34,7 @@ class AscendBackend(Backend):
         super().require(device)
         binding.chip_of(device)
 
-    def function(self, name: str, *, guarded: bool = False) -> Callable[..., Any]:
+    def function(self, name: str) -> Callable[..., Any]:
         if name not in _FUNCTIONS:
             raise Unavailable("the ascend backend has no kernel for it")
         return _FUNCTIONS[name]
