@@ -8,7 +8,9 @@ from host_backend import host_backend, record, serving_cpu
 from hypothesis import HealthCheck, settings
 
 from build_support import MissingToolchain
+from ops._model import host_time
 
+pytest.register_assert_rewrite("fused_models")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
@@ -34,6 +36,13 @@ def _common_setup(request, monkeypatch):
     torch.manual_seed(0)
     if any(request.node.get_closest_marker(marker) for marker in ACCELERATORS):
         monkeypatch.setenv("FUSEDOPS_REQUIRE_NATIVE", "1")
+
+
+@pytest.fixture
+def small_calls_fused(monkeypatch):
+    """Also keeps PyTorch's convolutions exact, so that ours can be compared with them."""
+    monkeypatch.setattr(host_time, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def _on(request):

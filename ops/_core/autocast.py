@@ -24,7 +24,8 @@ def cast_operand(x: Any) -> Any:
     if dtype is None or dtype == x.dtype:
         return x
     is_weight = x.requires_grad and x.dtype == torch.float32 and compat.is_plain_eager(x)
-    if not is_weight or not _has_cache() or compat.is_forward_ad_on():
+    has_cache = is_weight and torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+    if not has_cache or compat.is_forward_ad_on():
         return x.to(dtype=dtype)
     base = compat.view_base(x)
     if base is None:
@@ -33,10 +34,6 @@ def cast_operand(x: Any) -> Any:
     if base.is_leaf and base.dtype == x.dtype and base.is_contiguous() and 2 * x.numel() >= base.numel():
         return _view_of_cast(x, base, compat.autocast_cached(base, dtype).detach())
     return x.to(dtype)
-
-
-def _has_cache() -> bool:
-    return torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
 
 
 def cast_term(x: Any) -> Any:
@@ -49,8 +46,4 @@ def _same_view(_: Any, view: Tensor, base: Tensor, cast: Tensor) -> Tensor:
 
 
 # The gradient goes to the view itself, which may have hooks or be asked for. Autograd restores its dtype.
-_view_of_cast = compat.autograd_apply(
-    "Autocast",
-    forward=_same_view,
-    backward=lambda _, grad: (grad, None, None),
-)
+_view_of_cast = compat.autograd_apply("Autocast", forward=_same_view, backward=lambda _, grad: (grad, None, None))

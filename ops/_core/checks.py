@@ -10,7 +10,8 @@ from torch import Tensor
 from .activations import ACTIVATIONS
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)  # in the order of DType in abi.h, and of saved weights
+DTYPE_CODES = {dtype: code for code, dtype in enumerate((None, *FLOAT_DTYPES), start=-1)}
 TENSOR_TYPES = (Tensor, torch.fx.Proxy)
 
 

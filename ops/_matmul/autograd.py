@@ -8,13 +8,14 @@ from torch import Tensor
 
 from .._core import compat
 from .._core.activations import ACTIVATIONS, through_activation, through_gate, through_slopes
+from .._core.checks import DTYPE_CODES
 from .._core.compat import Function
 from .._core.registration import needs_autograd, wanted_gradients
 from .._core.tensors import is_transposed, wide_dtype
 from .._native.backends import Kernel
 from . import groups
-from .epilogue_backward import DTYPE_CODES, epilogue_gradients, gate_gradients
 from .epilogue_backward import KERNEL as EPILOGUE_KERNEL
+from .epilogue_backward import epilogue_gradients, gate_gradients
 from .native import DENSE
 from .spec import Problem
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core import compat
 from .._core.activations import ACTIVATIONS, through_activation, through_gate, through_slopes
+from .._core.checks import DTYPE_CODES
 from .._core.registration import define, needs_autograd
 from .._core.tensors import empty_result, is_transposed, widen
 from .._native.backends import Kernel
@@ -15,7 +16,6 @@ from .cases import Case
 
 Gradients = tuple[Any, Any, Any]  # dz, dbias and dalpha: each a tensor, or None if it was not wanted
 
-DTYPE_CODES = {None: -1, torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}  # as in abi.h
 _KERNEL_TYPES = (Tensor, *compat.TRACING_TENSORS)  # other subclasses know PyTorch's ops better than ours
 
 

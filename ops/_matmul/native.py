@@ -70,21 +70,22 @@ def _is_left_to_binding(problem: Problem, kernel: Kernel) -> bool:
 
 
 def _launch(kernel: Kernel, problem: Problem, keep: bool) -> Any:
-    a, b, bias, alpha, c, activation, slope, scale, beta, out_dtype, transposed, switch, op, b_up, offsets, rows = (
-        problem
-    )
-    code, float32_out, tf32 = (
-        ACTIVATIONS[activation],
-        out_dtype is _FLOAT32,
-        a.dtype is _FLOAT32 and allows_tf32(switch),
-    )
+    op, a, b, activation = problem.caller, problem.a, problem.b, ACTIVATIONS[problem.activation]
+    float32_out, tf32 = problem.out_dtype is _FLOAT32, a.dtype is _FLOAT32 and allows_tf32(problem.tf32_switch)
     if kernel is DENSE:
-        c = c if beta else None
-        return kernel.run(op, a, a, b, bias, alpha, c, code, slope, scale, beta, float32_out, transposed, tf32, keep)
-    if offsets is None:
-        return kernel.run(op, a, a, b, b_up, float32_out, tf32, keep)
-    rows = None if rows is None else rows.long().contiguous()
-    return kernel.run(op, a, a, b, offsets.contiguous(), bias, b_up, rows, code, float32_out, tf32, keep)
+        terms = (problem.bias, problem.alpha, problem.c if problem.beta else None)
+        epilogue = (activation, problem.slope, problem.scale, problem.beta, float32_out, problem.transposed_out)
+        return kernel.run(op, a, a, b, *terms, *epilogue, tf32, keep)
+    if problem.offsets is None:
+        return kernel.run(op, a, a, b, problem.b_up, float32_out, tf32, keep)
+    offsets, rows = index_tensors(problem)
+    return kernel.run(op, a, a, b, offsets, problem.bias, problem.b_up, rows, activation, float32_out, tf32, keep)
+
+
+def index_tensors(problem: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Its offsets and row_index, as the binding takes them."""
+    offsets, rows = problem.offsets, problem.row_index
+    return None if offsets is None else offsets.contiguous(), None if rows is None else rows.long().contiguous()
 
 
 def compute_outer(left: Tensor, right: Tensor, offsets: Tensor, out_dtype: torch.dtype | None) -> Tensor:

@@ -19,14 +19,12 @@ def product(problem: Problem) -> Tensor:
 
 
 def cast_for_autocast(problem: Problem) -> Problem:
-    return problem._replace(
-        a=cast_operand(problem.a),
-        b=cast_operand(problem.b),
-        b_up=cast_operand(problem.b_up),
-        bias=cast_term(problem.bias),
-        alpha=cast_term(problem.alpha),
-        c=cast_term(problem.c),
-    )
+    operands = {name: cast_operand(getattr(problem, name)) for name in ("a", "b", "b_up")}
+    return problem._replace(**operands, **cast_terms(problem))
+
+
+def cast_terms(problem: Any) -> dict[str, Any]:
+    return {name: cast_term(getattr(problem, name)) for name in ("bias", "alpha", "c")}
 
 
 def _fake(problem: Problem) -> Tensor:
@@ -46,11 +44,7 @@ def _compute_and_keep(problem: Problem) -> tuple[Tensor, ...]:
     return results[:2] if problem.b_up is None else results
 
 
-def _outer(*arguments: Any) -> Tensor:
-    return grouped_outer(*arguments)
-
-
-derivatives = Derivatives(product, _outer)
+derivatives = Derivatives(product, lambda *arguments: grouped_outer(*arguments))
 _RULES: dict[str, Any] = {
     "spec": Problem,
     "setup_context": setup_context,
@@ -82,7 +76,7 @@ with_preactivation: Any = define(
 )
 
 # The gradient of a grouped product's weights: left.t() @ right over each group's rows.
-grouped_outer = define(
+grouped_outer: Any = define(
     "grouped_outer(Tensor left, Tensor right, Tensor offsets, ScalarType? out_dtype) -> Tensor",
     native.compute_outer,
     lambda left, right, offsets, dtype: left.new_empty(offsets.shape[0], left.shape[1], right.shape[1], dtype=dtype),

@@ -65,9 +65,7 @@ class PackedWeight(nn.Module):
     """What may stand for b and b_up in place of tensors. It does its own products."""
 
     bypass: Callable[..., Tensor | None]  # takes the other arguments of `bypass.bypass`
-
-    def multiply(self, problem: Any) -> Tensor:
-        raise NotImplementedError
+    multiply: Callable[[Problem], Tensor]
 
 
 def name_of_b(problem: Problem) -> str:
@@ -76,8 +74,7 @@ def name_of_b(problem: Problem) -> str:
 
 def _given(problem: Problem) -> list[tuple[str, Any]]:
     """The optional tensors that are there, by name."""
-    values = (problem.bias, problem.alpha, problem.c, problem.b_up, problem.offsets, problem.row_index)
-    return [pair for pair in zip(_OPTIONAL, values, strict=True) if pair[1] is not None]
+    return [(name, value) for name in _OPTIONAL if (value := getattr(problem, name)) is not None]
 
 
 def check_types(problem: Problem) -> None:

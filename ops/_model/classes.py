@@ -46,7 +46,7 @@ def fused_class(base: Any, sites: Sites) -> type:
         "__slots__": (),
         syntax.RUN_PAIR: staticmethod(steps.run_pair),
         syntax.RUN_IN_ORDER: staticmethod(steps.run_in_order),
-        merging.RUN_STEPS: staticmethod(steps.run_steps),
+        syntax.RUN_STEPS: staticmethod(steps.run_steps),
     }
     if base.__reduce__ is object.__reduce__ and base.__reduce_ex__ is object.__reduce_ex__:
         namespace["__reduce_ex__"] = reduce

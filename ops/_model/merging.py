@@ -7,9 +7,8 @@ That call sees the whole run, and can give narrow layers to one kernel. It takes
 import ast
 from typing import NamedTuple
 
-from .syntax import RUN_PAIR, assigned_name, is_layer_call, is_lookup, is_loop_local, is_name, names, reads
-
-RUN_STEPS = "_fusedops_run_steps"  # found on the method's `self`
+from . import syntax
+from .syntax import assigned_name, is_layer_call, is_lookup, is_loop_local, is_name, names, reads
 
 
 class Run(NamedTuple):
@@ -25,9 +24,11 @@ def merge_runs(function: ast.FunctionDef) -> None:
     nodes = list(ast.walk(function))
     if not any(isinstance(node, scopes) for node in nodes[1:]):
         for block in [value for node in nodes for _, value in ast.iter_fields(node) if _is_block(value)]:
-            block[:] = (
-                _merged(function, [statement for statement in block if not isinstance(statement, ast.Pass)]) or block
-            )
+            block[:] = _merged(function, _without_pass(block)) or block
+
+
+def _without_pass(block: list[ast.stmt]) -> list[ast.stmt]:
+    return [statement for statement in block if not isinstance(statement, ast.Pass)]
 
 
 def _is_block(value: object) -> bool:
@@ -43,10 +44,8 @@ def _merged(function: ast.FunctionDef, block: list[ast.stmt]) -> list[ast.stmt]:
             run = run._replace(source=previous.source, steps=previous.steps + run.steps)
             statement = merged.pop()
         if run and (len(run.steps) > 1 or isinstance(run.steps[0], ast.Starred)):
-            owner = ast.Name([*function.args.posonlyargs, *function.args.args][0].arg, ast.Load())
-            call = ast.Call(
-                ast.Attribute(owner, RUN_STEPS, ast.Load()), [run.source, ast.List(run.steps, ast.Load())], []
-            )
+            steps = ast.List(run.steps, ast.Load())
+            call = ast.Call(syntax.helper(function, syntax.RUN_STEPS), [run.source, steps], [])
             replacement = ast.Assign([ast.Name(run.target, ast.Store())], call) if run.target else ast.Return(call)
             statement = ast.copy_location(replacement, statement)
         merged.append(statement)
@@ -70,7 +69,7 @@ def _run_of(statement: ast.stmt) -> Run | None:
     is_open = not is_layer_call(value)
     if not is_open:
         steps, value = [_step(ast.Constant(None), value.func, [], [])], value.args[0]
-    while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr == RUN_PAIR:
+    while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr == syntax.RUN_PAIR:
         activation, layer, x, *args = value.args
         steps, value = [_step(activation, layer, args, value.keywords), *steps], x
     return Run(value, steps, target, is_open) if steps else None
@@ -83,7 +82,7 @@ def _step(activation: ast.expr, layer: ast.expr, args: list[ast.expr], keywords:
 
 def _run_of_loop(function: ast.FunctionDef, loop: ast.For) -> Run | None:
     """`for ...: x = activation(layer(x))`."""
-    body = [statement for statement in loop.body if not isinstance(statement, ast.Pass)]
+    body = _without_pass(loop.body)
     run = _run_of(body[0]) if len(body) == 1 and not loop.orelse else None
     if not (run and run.target and run.is_open and len(run.steps) == 1 and is_name(run.source, run.target)):
         return None

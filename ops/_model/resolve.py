@@ -8,14 +8,13 @@ from typing import Any
 from torch import nn
 
 from .._core.compat import submodules
-from .source import Method
+from .source import Method, owner_of
 
 
 class Resolver:
     def __init__(self, method: Method, module: nn.Module | None) -> None:
-        owner = [*method.tree.args.posonlyargs, *method.tree.args.args][:1]
         self._variables = {name: [value] for name, value in method.variables().items()}
-        self._variables |= {parameter.arg: [module] for parameter in owner}
+        self._variables[owner_of(method.tree)] = [module]
         bound: dict[str, list[Any]] = {}
         for node in ast.walk(method.tree):
             if isinstance(node, ast.For | ast.comprehension):

@@ -63,6 +63,11 @@ class Method:
         return built
 
 
+def owner_of(function: ast.FunctionDef) -> str:
+    """What the method calls its `self`; empty if it has no parameters."""
+    return next((parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)), "")
+
+
 def _contents(cell: CellType) -> Any:
     return None if cell == CellType() else cell.cell_contents
 

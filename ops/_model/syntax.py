@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .activations import ACTIVATION_METHODS
+from .source import owner_of
 
-RUN_PAIR, RUN_IN_ORDER = "_fusedops_run_pair", "_fusedops_run_in_order"  # found on the method's `self`
+# The functions of `steps` that a rewritten method finds on its `self`.
+RUN_PAIR, RUN_STEPS, RUN_IN_ORDER = "_fusedops_run_pair", "_fusedops_run_steps", "_fusedops_run_in_order"
 USED_TWICE = "its result is used elsewhere too, before the activation"
+_EAGER_EXPRESSIONS = ast.Call | ast.BinOp | ast.UnaryOp | ast.Attribute | ast.Subscript | ast.Tuple | ast.List
 
 
 class Site(NamedTuple):
@@ -35,13 +38,14 @@ def method_name(call: ast.Call) -> str | None:
 
 def rewrite(function: ast.FunctionDef, accept: Callable[[Site], bool]) -> None:
     """Shows `accept` every site, and fuses in place those with no obstacle that it accepts."""
-    parameters = [*function.args.posonlyargs, *function.args.args]
-    if not parameters:
-        return
-    owner = parameters[0].arg
+    owner = owner_of(function)
     sees_locals = any(names(function, name) for name in ("locals", "vars", "eval", "exec"))
-    if not sees_locals and all(isinstance(name.ctx, ast.Load) for name in names(function, owner)):
-        _Rewriter(function, owner, accept).rewrite_block(function.body)
+    if owner and not sees_locals and all(isinstance(name.ctx, ast.Load) for name in names(function, owner)):
+        _Rewriter(function, accept).rewrite_block(function.body)
+
+
+def helper(function: ast.FunctionDef, name: str) -> ast.expr:
+    return ast.Attribute(ast.Name(owner_of(function), ast.Load()), name, ast.Load())
 
 
 def names(node: ast.AST, name: str) -> list[ast.Name]:
@@ -79,9 +83,8 @@ def is_loop_local(function: ast.FunctionDef, loop: ast.For) -> bool:
         id(use) for node, target in loops for name in variables if names(target, name) for use in names(node, name)
     }
     uses = [use for name in variables for use in names(function, name)]
-    return all(id(use) in inside for use in uses) and not any(
-        isinstance(x, ast.Attribute) for x in ast.walk(loop.target)
-    )
+    sets_attribute = any(isinstance(x, ast.Attribute) for x in ast.walk(loop.target))
+    return all(id(use) in inside for use in uses) and not sets_attribute
 
 
 def is_layer_call(node: ast.AST | None) -> bool:
@@ -105,9 +108,7 @@ def _first_evaluated(node: ast.AST | None) -> Iterator[ast.AST]:
     """The chain of nested expressions that leads to the first thing that an expression computes."""
     while node is not None:
         yield node
-        if not isinstance(
-            node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Attribute | ast.Subscript | ast.Tuple | ast.List
-        ):
+        if not isinstance(node, _EAGER_EXPRESSIONS):
             return
         node = next((child for child in ast.iter_child_nodes(node) if not is_lookup(child)), None)
 
@@ -121,8 +122,8 @@ def _replace_child(parent: ast.AST, old: ast.AST, new: ast.AST) -> None:
 
 
 class _Rewriter:
-    def __init__(self, function: ast.FunctionDef, owner: str, accept: Callable[[Site], bool]) -> None:
-        self.function, self.owner, self.accept = function, owner, accept
+    def __init__(self, function: ast.FunctionDef, accept: Callable[[Site], bool]) -> None:
+        self.function, self.accept = function, accept
 
     def rewrite_block(self, block: list[ast.stmt]) -> None:
         for index, statement in enumerate(block):
@@ -147,15 +148,12 @@ class _Rewriter:
                     if isinstance(child, ast.AST):
                         self._visit(child)
 
-    def _helper(self, name: str) -> ast.expr:
-        return ast.Attribute(ast.Name(self.owner, ast.Load()), name, ast.Load())
-
     def _fuse(self, activation: ast.Call, layer: ast.Call, obstacle: str | None) -> bool:
         if not self.accept(Site(layer.func, activation, obstacle)) or obstacle:
             return False
         method = method_name(activation)
         activation.args[:1] = [ast.Constant(method) if method else activation.func, layer.func, layer.args[0]]
-        activation.func = self._helper(RUN_PAIR)
+        activation.func = helper(self.function, RUN_PAIR)
         return True
 
     def _pull_activation_up(self, block: list[ast.stmt], index: int) -> None:
@@ -219,5 +217,5 @@ class _Rewriter:
                 return None
         if not self.accept(Site(container)):
             return None
-        call = ast.Call(self._helper(RUN_IN_ORDER), [modules, argument], [])
+        call = ast.Call(helper(self.function, RUN_IN_ORDER), [modules, argument], [])
         return ast.copy_location(ast.Assign([ast.Name(x, ast.Store())], call), loop)

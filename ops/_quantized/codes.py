@@ -5,18 +5,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.tensors import widen
-from .packing import BITS, FP8, FP8_STRIP, group_count, unpack_fp8, unpack_integers
+from .packing import BITS, FP8, FP8_STRIP, group_count, matrix_shape, unpack_fp8, unpack_integers
 
 
 def encode(values: Tensor, kind: str, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
     return encode_fp8(values, group_size) if kind == "fp8" else encode_integers(values, kind, group_size)
 
 
-def dequantize(codes: Tensor, scales: Tensor, kind: str, group_size: int, k: int, n: int) -> Tensor:
-    """The values [K, N] of a packed weight, in float32 for fp8."""
+def dequantize(codes: Tensor, scales: Tensor, kind: str, group_size: int, shape: tuple[int, ...]) -> Tensor:
+    """The values of a packed weight of that shape, in float32 for fp8."""
+    k, n = matrix_shape(shape)
     if kind == "fp8":
-        return decode_fp8(*unpack_fp8(k, n, codes, scales), 32)
-    return decode_integers(*unpack_integers(kind, group_size, k, n, codes, scales), group_size)
+        values = decode_fp8(*unpack_fp8(k, n, codes, scales), 32)
+    else:
+        values = decode_integers(*unpack_integers(kind, group_size, k, n, codes, scales), group_size)
+    return values if len(shape) == 2 else values.unflatten(1, shape[::2]).transpose(0, 1)
 
 
 def _in_groups(values: Tensor, group_size: int) -> Tensor:

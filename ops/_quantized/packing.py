@@ -34,6 +34,11 @@ def group_count(k: int, group_size: int) -> int:
     return _round_up(k, group_size) // group_size if group_size else 1
 
 
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Columns are quantised on their own, so a stack [G, K, N] is packed as one matrix [K, G * N]."""
+    return shape[-2], shape[-1] * (shape[0] if len(shape) == 3 else 1)
+
+
 def packed_shapes(kind: str, group_size: int, k: int, n: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of the packed codes and scales."""
     if kind == "fp8":

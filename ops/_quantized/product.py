@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import compat
-from .._core.autocast import autocast_dtype, cast_operand, cast_term
+from .._core.autocast import autocast_dtype, cast_operand
 from .._core.checks import ACTIVATIONS, FLOAT_DTYPES, HALF_DTYPES, check_operand, check_out_dtype
 from .._core.registration import define
 from .._core.tensors import empty_result, rounded_product, wide_dtype
@@ -17,12 +17,13 @@ from .._matmul import transforms
 from .._matmul.accuracy import assert_within, error_bound, reference
 from .._matmul.autograd import NO_GRADIENTS, Forward
 from .._matmul.cases import Case
-from .._matmul.operator import derivatives, product
+from .._matmul.native import index_tensors
+from .._matmul.operator import cast_terms, derivatives, product
 from .._matmul.spec import PackedWeight, Problem, check, check_same_shape, check_types, name_of_b
 from .._native.backends import SERVING, Kernel, explained, fall_back
 from .._native.library import Unavailable
 from .codes import dequantize, encode, round_to_fp8
-from .packing import GROUP_SIZES, KINDS, pack, packed_shapes
+from .packing import GROUP_SIZES, KINDS, matrix_shape, pack, packed_shapes
 
 
 class QuantizedProblem(NamedTuple):
@@ -49,8 +50,9 @@ class QuantizedProblem(NamedTuple):
     offsets: Tensor | None = None
     row_index: Tensor | None = None
 
-    def groups(self) -> int:
-        return 1 if self.offsets is None else self.offsets.numel()
+    def weight_shape(self) -> tuple[int, ...]:
+        k = self.a.shape[-1] if self.a.dim() else 0
+        return (k, self.n) if self.offsets is None else (self.offsets.numel(), k, self.n)
 
     def with_weights(self, make: Callable[[Tensor, Any], Any]) -> Problem:
         """With make(codes, scales) for each packed weight."""
@@ -59,11 +61,8 @@ class QuantizedProblem(NamedTuple):
         return Problem(b=make(self.codes, self.scales), b_up=b_up, tf32_switch="off", **shared)
 
     def dequantized(self, dtype: torch.dtype) -> Problem:
-        def values(codes: Tensor, scales: Tensor) -> Tensor:
-            b = dequantize(codes, scales, self.kind, self.group_size, self.a.shape[-1], self.groups() * self.n)
-            return (b if self.offsets is None else b.unflatten(1, (self.groups(), self.n)).transpose(0, 1)).to(dtype)
-
-        return self.with_weights(values)
+        form = (self.kind, self.group_size, self.weight_shape())
+        return self.with_weights(lambda codes, scales: dequantize(codes, scales, *form).to(dtype))
 
     def dense(self) -> Problem:
         """The same product on the values that the codes stand for."""
@@ -80,10 +79,6 @@ _SHARED_FIELDS = tuple(name for name in QuantizedProblem._fields if name in Prob
 def multiply(problem: Any) -> Tensor:
     """A Problem whose b or b_up is a QuantizedWeight."""
     b, b_up, offsets = problem.b, problem.b_up, problem.offsets
-    if b_up is None and offsets is None and problem.c is None and problem.scale == 1:
-        epilogue = (problem.bias, problem.alpha, problem.activation, problem.out_dtype, problem.slope)
-        if (out := bypass(b, problem.caller, problem.a, *epilogue)) is not None:
-            return out
     check_types(problem)
     weight = {}
     if b_up is not None:
@@ -154,8 +149,7 @@ def _check_weight(problem: Any) -> None:
 
 def _check(problem: QuantizedProblem) -> tuple[int, ...]:
     op, a, kind, group_size = problem.caller, problem.a, problem.kind, problem.group_size
-    k, n, groups = a.shape[-1] if a.dim() else 0, problem.n, problem.groups()
-    sizes = (k, n) if problem.offsets is None else (groups, k, n)
+    sizes = problem.weight_shape()
     stand_in = torch.empty_strided(sizes, (0,) * len(sizes), dtype=a.dtype, device=a.device)
     shape = check(problem.with_weights(lambda *_: stand_in))
     is_known = kind in KINDS and group_size in (0, *GROUP_SIZES)
@@ -163,7 +157,7 @@ def _check(problem: QuantizedProblem) -> tuple[int, ...]:
     for name, codes, scales in weights[: 1 if problem.up_codes is None else 2]:
         check_operand(op, name, codes, (torch.uint8,), a.device)
         check_operand(op, name, scales, (torch.int32,) if kind == "fp8" else FLOAT_DTYPES, a.device)
-        if not is_known or (codes.shape, scales.shape) != packed_shapes(kind, group_size, k, groups * n):
+        if not is_known or (codes.shape, scales.shape) != packed_shapes(kind, group_size, *matrix_shape(sizes)):
             raise ValueError(f"{op}: {name}'s codes and scales are not those of a packed {kind} weight {list(sizes)}")
     return shape
 
@@ -206,9 +200,7 @@ def _compute(problem: QuantizedProblem) -> Tensor:
         tensors = (a, problem.codes, problem.scales, problem.bias, problem.alpha, c)
         weight = (KINDS.index(problem.kind), problem.group_size, problem.n)
         epilogue = (ACTIVATIONS[problem.activation], problem.slope, problem.scale, problem.beta)
-        offsets = None if problem.offsets is None else problem.offsets.contiguous()
-        rows = None if problem.row_index is None else problem.row_index.long().contiguous()
-        rest = (problem.out_dtype is torch.float32, problem.up_codes, problem.up_scales, offsets, rows)
+        rest = (problem.out_dtype is torch.float32, problem.up_codes, problem.up_scales, *index_tensors(problem))
         # For sparse tensors and those on other devices the dispatcher has no kernel, and the check has the words.
         with suppress(NotImplementedError):
             if (out := KERNEL.run(op, a, *tensors, *weight, *epilogue, *rest)) is not None:
@@ -224,16 +216,14 @@ def _fake(problem: QuantizedProblem) -> Tensor:
 
 
 def _autocast(problem: QuantizedProblem) -> QuantizedProblem:
-    terms = {name: cast_term(getattr(problem, name)) for name in ("bias", "alpha", "c")}
+    terms = cast_terms(problem)
     # Scales may be too small for float16. Left as they are, they have the weight dequantised first.
     if autocast_dtype(problem.scales) != torch.float16:
-        terms["scales"] = cast_operand(problem.scales)
-        terms["up_scales"] = None if problem.up_scales is None else cast_operand(problem.up_scales)
+        terms.update(scales=cast_operand(problem.scales), up_scales=cast_operand(problem.up_scales))
     return problem._replace(a=cast_operand(problem.a), **terms)
 
 
 def _setup_context(ctx: Any, arguments: tuple[Any, ...], out: Tensor) -> None:
-    arguments = QuantizedProblem(*arguments)
     ctx.save_for_backward(*arguments[:6], *arguments[-4:])
     ctx.options = arguments[6:-4]
 
@@ -243,7 +233,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     problem, needs = QuantizedProblem(*tensors[:6], *ctx.options, *tensors[6:]), QuantizedProblem(*ctx.needs_input_grad)
     if problem.wants_weight_gradient or needs.scales or needs.up_scales:
-        _refuse_weight_gradient(problem.caller)
+        raise RuntimeError(
+            f"{problem.caller}: a quantised weight has no gradient, but b was made from a tensor that requires one. To "
+            "train only the rest of the model, quantise b.detach() or call b.requires_grad_(False)"
+        )
     wanted = NO_GRADIENTS._replace(a=needs.a, bias=needs.bias, alpha=needs.alpha, c=needs.c)
     with compat.autocast_off():
         dense = problem.dequantized(problem.a.dtype) if needs.a else problem.with_weights(lambda codes, _: codes)
@@ -255,13 +248,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     forward = Forward(dense, kept, *Forward.describe(problem.a, problem.codes, problem.bias, problem.c))
     found = derivatives.gradients(forward, wanted, grad)
     return tuple(getattr(found, name, None) for name in QuantizedProblem._fields[: len(ctx.needs_input_grad)])
-
-
-def _refuse_weight_gradient(op: str) -> None:
-    raise RuntimeError(
-        f"{op}: a quantised weight has no gradient, but b was made from a tensor that requires one. To train only the "
-        "rest of the model, quantise b.detach() or call b.requires_grad_(False)"
-    )
 
 
 def _in_standard_ops(problem: QuantizedProblem) -> Tensor:

@@ -9,13 +9,12 @@ from torch import Tensor
 from .._core.checks import FLOAT_DTYPES, check_operand, check_tensor
 from .._matmul.spec import PackedWeight
 from .codes import dequantize, encode, integers_in_float16
-from .packing import BITS, GROUP_SIZES, KINDS, group_count, pack, packed_shapes, unpack_integers
+from .packing import BITS, GROUP_SIZES, KINDS, group_count, matrix_shape, pack, packed_shapes, unpack_integers
 from .product import bypass, multiply
 
 FORMAT_VERSION = 1
 HEADER = "_extra_state"
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_STORED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # a saved weight holds an index
 
 
 def quantize(b: Tensor, kind: str, group_size: int | None = 128) -> "QuantizedWeight":
@@ -113,8 +112,8 @@ class QuantizedWeight(PackedWeight):
         header, codes, scales = (state[prefix + name] for name in (HEADER, "codes", "scales"))
         shape, kind, group_size, dtype = _read_header(header)
         # Nothing is allocated on the header's word alone.
-        expected, found = packed_shapes(*_layout(shape, kind, group_size)), (tuple(codes.shape), tuple(scales.shape))
-        if found != expected:
+        expected = packed_shapes(kind, group_size or 0, *matrix_shape(shape))
+        if (found := (tuple(codes.shape), tuple(scales.shape))) != expected:
             raise ValueError(
                 f"{prefix or 'QuantizedWeight'}: the header describes a {kind} weight {list(shape)}, whose codes and "
                 f"scales have shapes {expected}, got {found}"
@@ -149,16 +148,11 @@ class QuantizedWeight(PackedWeight):
         """The codes and scales. The products ask here, since offloaders fetch a module's tensors around this method."""
         return self._buffers["codes"], self._buffers["scales"]
 
-    bypass = bypass
-
-    def multiply(self, problem: Any) -> Tensor:
-        return multiply(problem)
+    bypass, multiply = bypass, staticmethod(multiply)
 
     def dequantize(self) -> Tensor:
         """The values that the products multiply by."""
-        codes, scales = self.forward()
-        values = dequantize(codes, scales, *self._layout()).to(self.dtype)
-        return values if len(self.shape) == 2 else values.unflatten(1, self.shape[::2]).transpose(0, 1)
+        return dequantize(*self.forward(), self.kind, self.group_size or 0, self.shape).to(self.dtype)
 
     def requires_grad_(self, requires_grad: bool = True) -> "QuantizedWeight":
         if requires_grad:
@@ -170,7 +164,7 @@ class QuantizedWeight(PackedWeight):
         return f"{self.shape}, {self.kind!r}, group_size={self.group_size}, dtype={self.dtype}"
 
     def get_extra_state(self) -> Tensor:
-        header = [FORMAT_VERSION, KINDS.index(self.kind), self.group_size or 0, _STORED_DTYPES.index(self.dtype)]
+        header = [FORMAT_VERSION, KINDS.index(self.kind), self.group_size or 0, FLOAT_DTYPES.index(self.dtype)]
         return torch.tensor([*header, *self.shape], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -197,10 +191,8 @@ class QuantizedWeight(PackedWeight):
         header, codes, scales = (state.get(prefix + name) for name in (HEADER, "codes", "scales"))
         if header is not None:
             self._check_header(header, prefix)
-        fits = (
-            codes is not None and scales is not None and (codes.shape, scales.shape) == packed_shapes(*self._layout())
-        )
-        if fits and not metadata.get("assign_to_params_buffers"):
+        shapes = tuple(getattr(tensor, "shape", None) for tensor in (codes, scales))
+        if shapes == packed_shapes(*self._layout()) and not metadata.get("assign_to_params_buffers"):
             state[f"{prefix}codes"], state[f"{prefix}scales"] = self._ready_for(self.dtype, codes, scales)
         super()._load_from_state_dict(state, prefix, metadata, *arguments)
 
@@ -220,15 +212,10 @@ class QuantizedWeight(PackedWeight):
         return pack(kind, group_size, *integers_in_float16(kind, group_size, *unpacked))
 
     def _layout(self) -> tuple[str, int, int, int]:
-        return _layout(self.shape, self.kind, self.group_size)
+        return self.kind, self.group_size or 0, *matrix_shape(self.shape)
 
 
 torch.serialization.add_safe_globals([QuantizedWeight])
-
-
-def _layout(shape: tuple[int, ...], kind: str, group_size: int | None) -> tuple[str, int, int, int]:
-    """The kind, group size, K and N of the packed matrix."""
-    return kind, group_size or 0, shape[-2], shape[-1] * (shape[0] if len(shape) == 3 else 1)
 
 
 def _check_scales(op: str, kind: str, scales: Tensor, dtype: torch.dtype) -> None:
@@ -238,7 +225,6 @@ def _check_scales(op: str, kind: str, scales: Tensor, dtype: torch.dtype) -> Non
 
 
 def _side_by_side(matrices: Tensor) -> Tensor:
-    """Columns are quantised on their own, so a stack [G, K, N] is packed as one matrix [K, G * N]."""
     return matrices if matrices.dim() == 2 else matrices.transpose(0, 1).flatten(1)
 
 
@@ -265,11 +251,6 @@ def _read_header(header: Tensor) -> tuple[tuple[int, ...], str, int | None, torc
     if fields and fields[0] > FORMAT_VERSION:
         raise ValueError(f"this quantised weight has format version {fields[0]}; upgrade fusedops to open it")
     is_whole = len(fields) in (6, 7) and fields[0] >= 1 and min(fields) >= 0
-    if (
-        not is_whole
-        or fields[1] >= len(KINDS)
-        or fields[2] not in (0, *GROUP_SIZES)
-        or fields[3] >= len(_STORED_DTYPES)
-    ):
+    if not (is_whole and fields[1] < len(KINDS) and fields[2] in (0, *GROUP_SIZES) and fields[3] < len(FLOAT_DTYPES)):
         raise ValueError(f"a quantised weight's _extra_state must be the int64 header that was saved, got {header}")
-    return tuple(fields[4:]), KINDS[fields[1]], fields[2] or None, _STORED_DTYPES[fields[3]]
+    return tuple(fields[4:]), KINDS[fields[1]], fields[2] or None, FLOAT_DTYPES[fields[3]]

@@ -19,13 +19,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m ops bench", description="Times the ops beside their peers.")
     selection.add_arguments(parser)
     add = parser.add_argument
-    add(
-        "--peers",
-        nargs="+",
-        choices=[*PEERS, "all"],
-        default=DEFAULT_PEERS,
-        help="default: eager torch-int4 layers bare",
-    )
+    add("--peers", nargs="+", choices=[*PEERS, "all"], default=DEFAULT_PEERS, help="default: %(default)s")
     add("--jobs", type=selection.positive_int, help="compile the peers first, in this many processes")
     add("--compile-only", action="store_true", help="stop once the compilers' caches are filled")
     add("--peak", nargs=2, type=selection.positive_float, metavar=("TB/S", "TFLOP/S"), help="the device's floor")

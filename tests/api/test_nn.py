@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import ops
-from ops._model import host_time
 
 # Each of our modules, the PyTorch model that it stands for, and an input's shape.
 MODULES = {
@@ -47,10 +46,8 @@ def seeded(make):
 
 
 @each_module
-def test_same_initial_state_results_and_gradients(ours, theirs, shape, any_device, monkeypatch):
+def test_same_initial_state_results_and_gradients(ours, theirs, shape, any_device, small_calls_fused):
     device = any_device
-    monkeypatch.setattr(host_time, "FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     ours, theirs = seeded(ours).to(device), seeded(theirs).to(device)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     ours.load_state_dict(theirs.state_dict()), theirs.load_state_dict(ours.state_dict())

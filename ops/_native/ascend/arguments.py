@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}  # DType in backends/common/abi.h
+from ..._core.checks import DTYPE_CODES
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -32,7 +32,7 @@ class ElementwiseArguments(Structure):
 
 
 def dtype_code(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else _DTYPE_CODES[tensor.dtype]
+    return 0 if tensor is None else DTYPE_CODES[tensor.dtype]
 
 
 def on_host(arguments: Structure) -> Tensor:
