@@ -71,4 +71,4 @@ def build(nvcc: Path, job: Job) -> list[Path]:
     linker: Command = [*driver, "--cudart=static", "--no-device-link", "-Xlinker=--exclude-libs=ALL,--no-undefined"]
     library = job.link(linker, objects, "libfusedops_cuda.so", job.torch_libraries())
     job.run()
-    return [library, *job.build_overrides()]
+    return [library, *job.build_versioned()]

@@ -56,12 +56,12 @@ class Job:
         command: Command = [*host_compiler(), *HOST_FLAGS, "-isystem", self.torch.include, *flags]
         return [self.compile(command, source) for source in sorted(BINDING.glob("*.cpp"))]
 
-    def build_overrides(self) -> list[Path]:
-        """ops.enable()'s kernels for this very torch. If they do not compile, Python stands in for them."""
-        job = Job(self.folder / "overrides", self.torch)
+    def build_versioned(self) -> list[Path]:
+        """The part of the binding that serves only this version of torch. If it does not compile, Python stands in."""
+        job = Job(self.folder / "versioned", self.torch)
         command: Command = [*host_compiler(), *HOST_FLAGS, "-std=c++20", "-isystem", self.torch.include]
-        objects = [job.compile(command, ROOT / "backends/common/aten_overrides.cpp")]
-        name = f"libfusedops_overrides-{self.torch.version}.so"
+        objects = [job.compile(command, source) for source in sorted(BINDING.glob("versioned/*.cpp"))]
+        name = f"libfusedops_torch-{self.torch.version}.so"
         library = job.link(host_compiler(), objects, name, [*self.torch_libraries(), "-lc10"])
         try:
             job.run()

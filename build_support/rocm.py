@@ -97,7 +97,7 @@ def build(toolchain: Toolchain, job: Job) -> list[Path]:
     linker = [*toolchain.command, "--hip-link", "-Wno-unused-command-line-argument"]
     library = job.link(linker, objects + job.compile_binding(), "libfusedops_rocm.so", libraries)
     job.run()
-    return [library]
+    return [library, *job.build_versioned()]
 
 
 def _pip_runtime(job: Job) -> list[str]:

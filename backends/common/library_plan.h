@@ -46,7 +46,7 @@ Status run_library_plan(const MatmulProblem& problem, const MatmulExtension& ext
 
 }  // namespace fusedops
 
-// fusedops_matmul, for a caller who can have the library do the whole problem, bias and activation included. Where the
-// planner expects that to be faster, nothing is launched. CUDA only.
-FUSEDOPS_EXPORT fusedops::Status fusedops_matmul_if_faster(const fusedops::MatmulProblem* problem,
-                                                           const fusedops::Context* context, bool* launched);
+// Whether the planner expects our kernels to beat a library that does the whole problem, bias and activation included.
+// Nothing is launched, and the result need not have its memory yet. CUDA only.
+FUSEDOPS_EXPORT fusedops::Status fusedops_matmul_wins(const fusedops::MatmulProblem* problem,
+                                                      const fusedops::Context* context, bool* wins);

@@ -109,21 +109,18 @@ Status launch_kernels(const Launch& launch, Job& job, const Mapping& mapping) {
   return plan.slices > 1 ? launch_in_slices(launch, job, plan) : launch_product(launch, job, plan);
 }
 
-// With `launched`, the library plan is left to the caller.
-Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension,
-           bool* launched = nullptr) {
+Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension) {
   Job job = job_of(problem);
   job.offsets = extension.offsets;
   job.groups = extension.groups;
   job.up_product = extension.up_product;
   FUSEDOPS_TRY(describe_operands(launch, problem, extension, job));
   Signature signature = signature_of(job);
-  signature.epilogue.follows_library = !launched && !is_bare(problem.epilogue);
+  signature.epilogue.follows_library = !is_bare(problem.epilogue);
   Plan plan;
   FUSEDOPS_TRY(choose_plan(signature, launch.device, launch.card, plan));
-  if (launched) *launched = plan.kernel != kLibrary;
   if (plan.kernel != kLibrary) return launch_kernels(launch, job, {signature, plan});
-  return launched ? nullptr : launch_library(launch, job, problem, extension);
+  return launch_library(launch, job, problem, extension);
 }
 
 template <typename Pointer>
@@ -170,10 +167,17 @@ Status fusedops_matmul(const MatmulProblem* problem, const Context* context) {
   return fusedops_matmul_extended(problem, &none, context);
 }
 
-Status fusedops_matmul_if_faster(const MatmulProblem* problem, const Context* context, bool* launched) {
-  *launched = false;
+Status fusedops_matmul_wins(const MatmulProblem* problem, const Context* context, bool* wins) {
+  *wins = false;
   if (problem->batch > kMaxBatch) return nullptr;
   Launch launch;
   FUSEDOPS_TRY(prepare_launch(*context, launch));
-  return run(launch, *problem, {}, launched);
+  Job job = job_of(*problem);
+  FUSEDOPS_TRY(describe_operands(launch, *problem, {}, job));
+  Signature signature = signature_of(job);
+  signature.epilogue.follows_library = false;
+  Plan plan;
+  FUSEDOPS_TRY(choose_plan(signature, launch.device, launch.card, plan));
+  *wins = plan.kernel != kLibrary;
+  return nullptr;
 }

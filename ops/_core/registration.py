@@ -51,7 +51,7 @@ def wanted_gradients(ctx: Any, weight: int) -> Sequence[bool]:
 def define_composite(schema: str, function: Function) -> Any:
     """Registers an op that only calls other ops, and so inherits their rules. Returns it with its other overloads."""
     name, overload = _define(schema)
-    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):
         LIBRARY.impl(name, function, key)
     return overload.overloadpacket
 

@@ -21,7 +21,7 @@ from .spec import Problem
 
 NO_GRADIENTS: Any = Problem._make([None] * len(Problem._fields))
 _OPTIONS = slice(Problem._fields.index("activation"), Problem._fields.index("b_up"))
-_WHOLE_PASS = Kernel("matmul_backward", backends=EPILOGUE_KERNEL.backends, trial=EPILOGUE_KERNEL.trial, optional=True)
+WHOLE_PASS = Kernel("matmul_backward", backends=EPILOGUE_KERNEL.backends, trial=EPILOGUE_KERNEL.trial, optional=True)
 
 
 class Forward(NamedTuple):
@@ -44,28 +44,24 @@ class Forward(NamedTuple):
         return a.dtype, a.shape, is_transposed(a), b.shape, is_transposed(b), bias_dtype, c_dtype
 
     @classmethod
-    def of(cls, ctx: Any, saved: tuple[Any, ...]) -> "Forward":
-        a, b, alpha, z, *extension = saved
+    def of(cls, ctx: Any) -> "Forward":
+        a, b, alpha, z, *extension = ctx.saved_tensors
         options, description = ctx.call
         problem = Problem(a, b, None, alpha, None, *options, *extension[1:])
         return cls(problem, [x for x in (z, *extension[:1]) if x is not None], *description)
 
 
-def save_call(ctx: Any, a: Any, b: Any, bias: Any, alpha: Any, c: Any, options: Any, z: Any, *extension: Any) -> None:
-    """`extension` is a @ b_up, b_up, offsets and row_index. An operand is saved only for the other's gradient."""
-    needs_a = b.requires_grad or (extension and extension[1] is not None and extension[1].requires_grad)
-    ctx.save_for_backward(a if needs_a else None, b if a.requires_grad else None, alpha, z, *extension)
-    ctx.set_materialize_grads(False)
-    ctx.call = options, Forward.describe(a, b, bias, c)
-
-
 def setup_context(ctx: Any, problem: Problem, result: Any) -> None:
+    """An operand is saved only for the other's gradient."""
     a, b, bias, alpha, c = problem[:5]
     results = result if type(result) is tuple else (result,)
     saved = [results[1] if problem.needs_preactivation() else None if problem.activation == "none" else results[0]]
     if problem.b_up is not None or problem.offsets is not None:
         saved += [None if problem.b_up is None else results[2], problem.b_up, problem.offsets, problem.row_index]
-    save_call(ctx, a, b, bias, alpha, c, problem[_OPTIONS], *saved)
+    needs_a = b.requires_grad or (problem.b_up is not None and problem.b_up.requires_grad)
+    ctx.save_for_backward(a if needs_a else None, b if a.requires_grad else None, alpha, *saved)
+    ctx.set_materialize_grads(False)
+    ctx.call = problem[_OPTIONS], Forward.describe(a, b, bias, c)
     if compat.is_forward_ad_on():
         ctx.save_for_forward(a, b, alpha, *saved)
 
@@ -84,18 +80,14 @@ class Derivatives:
         """grad_z and grad_up, and no grad, come only in second derivatives."""
         if grad is None and grad_z is None and grad_up is None:
             return NO_GRADIENTS
-        saved, wanted = ctx.saved_tensors, wanted_gradients(ctx, weight=1)
-        if grad_z is None and len(saved) == 4 and (found := _in_one_call(ctx.call, wanted, grad, saved)):
-            return found
-        return self.gradients(Forward.of(ctx, saved), Problem(*wanted), grad, grad_z, grad_up)  # type: ignore[arg-type]
+        wanted = Problem._make(wanted_gradients(ctx, weight=1))
+        return self.gradients(Forward.of(ctx), wanted, grad, grad_z, grad_up)
 
     def gradients(self, forward: Forward, wanted: Any, grad: Any, grad_z: Any = None, grad_up: Any = None) -> Problem:
         problem, kept, dtype = forward.problem, forward.kept, forward.dtype
         is_grouped = problem.offsets is not None
-        if grad_z is None and len(kept) < 2 and not is_grouped:
-            saved = (problem.a, problem.b, problem.alpha, kept[0] if kept else None)
-            if in_one := _in_one_call((problem[_OPTIONS], forward[2:]), wanted, grad, saved):
-                return Problem._make(in_one)
+        if grad_z is None and len(kept) < 2 and not is_grouped and (in_one := _in_one_call(forward, wanted, grad)):
+            return in_one
         dup = dbias = dalpha = dc = None
         if len(kept) == 2:
             dz, dup = gate_gradients(grad, grad_z, grad_up, kept[0], kept[1], problem.activation)
@@ -186,7 +178,7 @@ class Derivatives:
         return self._multiply(problem._replace(a=right, b=problem.b.mT)), self._multiply(problem), None, None
 
     def jvp(self, ctx: Any, *tangents: Any) -> Any:
-        change, (problem, kept) = Problem(*tangents), Forward.of(ctx, ctx.saved_tensors)[:2]
+        change, (problem, kept) = Problem(*tangents), Forward.of(ctx)[:2]
         dz = self._tangent(problem.linear_part(), change)
         if problem.b_up is not None:
             dup = self._tangent(problem.up_part(), Problem(change.a, change.b_up))  # type: ignore[arg-type]
@@ -214,22 +206,21 @@ class Derivatives:
             return self._product(problem)
 
 
-def _in_one_call(call: Any, wanted: Any, grad: Tensor, saved: Any) -> Any:
+def _in_one_call(forward: Forward, wanted: Any, grad: Tensor) -> Problem | None:
     """The usual layer's backward pass is one call of the binding, which spares the host most of its work."""
-    (activation, slope, scale, _, _, transposed_out, tf32_switch, op), description = call
-    dtype, _, a_is_transposed, b_shape, b_is_transposed, bias_dtype, _ = description
-    wants_a, wants_b, wants_bias, wants_alpha, wants_c = wanted[:5]
-    is_usual = (wants_a or wants_b) and len(b_shape) == 2 and not wants_c and not transposed_out
+    problem, saved = forward.problem, forward.kept[0] if forward.kept else None
+    is_usual = (wanted.a or wanted.b) and len(forward.b_shape) == 2 and not wanted.c and not problem.transposed_out
     if not is_usual or grad.is_cuda is not DENSE.shortcut_is_cuda:
         return None
-    a, b, alpha, z = saved
-    tensors = (grad, a if wants_b else None, b if wants_a else None, alpha, z)
+    tensors = (grad, problem.a if wanted.b else None, problem.b if wanted.a else None, problem.alpha, saved)
     if not compat.is_plain_eager(*tensors) or needs_autograd(*tensors):
         return None
-    sums = (DTYPE_CODES[bias_dtype if wants_bias else None], bool(wants_alpha))
-    flags = (a_is_transposed, b_is_transposed, dtype is torch.float32 and compat.allows_tf32(tf32_switch))
-    found = _WHOLE_PASS.run(op, grad, *tensors, ACTIVATIONS[activation], slope, scale, *sums, *flags)
-    return found + NO_GRADIENTS[len(found) :] if found and (found[0] is not None or found[1] is not None) else None
+    epilogue = (ACTIVATIONS[problem.activation], problem.slope, problem.scale)
+    sums = (DTYPE_CODES[forward.bias_dtype if wanted.bias else None], bool(wanted.alpha))
+    flags = (forward.a_is_transposed, forward.b_is_transposed, compat.allows_tf32(problem.tf32_switch))
+    found = WHOLE_PASS.run(problem.caller, grad, *tensors, *epilogue, *sums, *flags)
+    is_done = found and (found[0] is not None or found[1] is not None)
+    return Problem._make(found + NO_GRADIENTS[len(found) :]) if is_done else None
 
 
 def _joined(x: Tensor, summed: list[int], kept: int) -> Tensor:

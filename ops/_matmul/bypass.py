@@ -11,11 +11,13 @@ from torch import Tensor
 from .._core import compat
 from .._core.activations import ACTIVATIONS, NEEDS_PREACTIVATION
 from .._core.autocast import cast_operand, cast_term
+from .._core.checks import FLOAT_DTYPES
 from .._core.compat import allows_tf32, needs_no_dispatch
-from .._core.registration import needs_autograd
+from .._core.registration import define_composite, needs_autograd
+from .._native import versioned
 from .._native.backends import explained
-from .autograd import save_call
-from .native import DENSE, GATED, refusal
+from .autograd import NO_GRADIENTS, WHOLE_PASS, Forward
+from .native import DENSE, GATED
 from .operator import derivatives
 from .spec import PackedWeight, Problem
 
@@ -71,27 +73,26 @@ def _with_autocast_or_autograd(op: str, a: Any, b: Any, bias: Any, alpha: Any, *
         cast = cast_operand(a), cast_operand(b), cast_term(bias), cast_term(alpha)
         with compat.autocast_off():
             return None if compat.is_autocast_on() else bypass(op, *cast, *options)
-    if a.dtype is torch.float64 or not needs_autograd(b, a, bias, alpha):
+    if not (needs_autograd(b, a, bias, alpha) and (record := versioned.record()) and WHOLE_PASS.find(op, a.device)):
         return None
     activation, out_dtype, slope, form = options
-    b = b.t() if form == "linear" else b
-    results = _record(a, b, bias, alpha, (activation, slope, 1.0, 1.0, out_dtype, False, "matmul", op))
-    return results[0] if activation in NEEDS_PREACTIVATION else results
+    epilogue = (ACTIVATIONS[activation], slope, out_dtype is _FLOAT32, activation in NEEDS_PREACTIVATION)
+    return record(a, b.t() if form == "linear" else b, bias, alpha, *epilogue, op, WHOLE_PASS.namespace)
 
 
-def _forward(ctx: Any, a: Tensor, b: Tensor, bias: Any, alpha: Any, options: tuple[Any, ...]) -> Any:
-    """`options` are a Problem's, from `activation` to `caller`."""
-    activation, slope, _, _, out_dtype, _, _, op = options
-    keep, allow_tf32 = activation in NEEDS_PREACTIVATION, a.dtype is _FLOAT32 and allows_tf32("matmul")
-    flags = (out_dtype is _FLOAT32, False, allow_tf32, keep)
-    try:
-        out, z = DENSE.run(op, a, a, b, bias, alpha, None, ACTIVATIONS[activation], slope, 1.0, 1.0, *flags)
-    except NotImplementedError:  # the dispatcher's word for a sparse or nested tensor
-        out = z = None
-    if out is None:
-        raise refusal(Problem(a, b, bias, alpha, None, *options))
-    save_call(ctx, a, b, bias, alpha, None, options, z if keep else None if activation == "none" else out)
-    return (out, z) if keep else out
+def _layer_backward(grad: Any, grad_z: Any, a: Any, b: Any, alpha: Any, saved: Any, *description: Any) -> Any:
+    """For the passes that a recorded call's node does not do itself. An operand is given for the other's gradient."""
+    activation, slope, caller, dtype, bias_dtype, wants_alpha, *layouts = description
+    problem = Problem(a, b, None, alpha, None, list(ACTIVATIONS)[activation], slope, caller=caller)
+    wanted = NO_GRADIENTS._replace(a=b is not None, b=a is not None, bias=bias_dtype >= 0, alpha=wants_alpha)
+    kept = [] if saved is None else [saved]
+    forward = Forward(problem, kept, FLOAT_DTYPES[dtype], *layouts, FLOAT_DTYPES[bias_dtype], None)  # type: ignore[call-arg]
+    return derivatives.gradients(forward, wanted, grad, grad_z)[:4]
 
 
-_record = compat.autograd_apply("FusedMatmul", forward=_forward, backward=derivatives.backward)
+define_composite(
+    "layer_backward(Tensor? grad, Tensor? grad_z, Tensor? a, Tensor? b, Tensor? alpha, Tensor? saved, int activation, "
+    "float slope, str caller, int dtype, int bias_dtype, bool wants_alpha, int[] a_shape, bool a_is_transposed, "
+    "int[] b_shape, bool b_is_transposed) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    _layer_backward,
+)

@@ -35,14 +35,8 @@ def compute(problem: Problem, keep: bool = False) -> tuple[Any, ...]:
     if kernel is GATED:
         return _from_dense_products(problem, keep)
     if results is not None:
-        raise refusal(problem)
+        raise ValueError(f"{problem.caller}: every operand must have its storage and fewer than 64 axes")
     return reference.evaluate(problem, keep)
-
-
-def refusal(problem: Problem) -> ValueError:
-    """Says why the binding refused a problem."""
-    check(problem)
-    return ValueError(f"{problem.caller}: every operand must have its storage and fewer than 64 axes")
 
 
 def _from_dense_products(problem: Problem, keep: bool) -> tuple[Tensor, ...]:

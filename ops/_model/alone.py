@@ -7,19 +7,16 @@ import torch
 import torch.nn.functional as F  # noqa: F401 (TorchScript reads the originals' source among these names)
 from torch import Tensor
 
-from .._core.compat import is_autocast_on, is_plain_eager
+from .._core.compat import is_autocast_on
 from .._elementwise import prelu
 from . import host_time
-from .enable import OVERRIDES
 from .layers import NO_ACTIVATION, as_written, is_plain, kernel_weight, linear, prelu_pass_wins, suits_kernels
 
 
 def linear_alone(self: Any, input: Tensor) -> Tensor:
     """Half-precision products are left to PyTorch: with no activation to fuse, ours are no faster."""
     out = None
-    is_float32 = isinstance(input, Tensor) and input.dtype is torch.float32 and not is_autocast_on()
-    # Under ops.enable(), PyTorch's layer reaches the same kernels, and records its gradient sooner.
-    if is_float32 and not (torch.is_grad_enabled() and is_plain_eager(input) and OVERRIDES.requests):
+    if isinstance(input, Tensor) and input.dtype is torch.float32 and not is_autocast_on():
         try:
             if prelu.has_kernel(input) and not host_time.favours_as_written(input, self):
                 out = linear(input, self, NO_ACTIVATION, "Linear", suits_kernels)

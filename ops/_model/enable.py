@@ -1,15 +1,13 @@
 """ops.enable: PyTorch's own float32 products on our kernels, by overriding aten's kernels for the device.
 
 The overrides sit below autograd, autocast and every mode, so nothing above them can tell. What they decline, wrong
-calls included, goes to the kernel that they replaced. They are backends/common/aten_overrides.cpp, or Python functions
-under a torch for which that was not compiled.
+calls included, goes to the kernel that they replaced. They are C++, in the versioned library, or Python functions
+under a torch for which that was not built.
 """
 
-import ctypes
 import threading
 import warnings
 from collections import deque
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +15,9 @@ from torch import Tensor
 
 from .._core.compat import Function, allows_tf32, hidden_from_dynamo
 from .._core.registration import LIBRARY
+from .._native import versioned
 from .._native.backends import SERVING, Kernel
-from .._native.library import REBUILD, Backend, Unavailable, find_installed, warn_once
+from .._native.library import REBUILD, Backend, Unavailable, warn_once
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_addmm_activation")
 OVERLOADS = [f"aten::{name}" for name in (*_PRODUCTS, *(f"{name}.out" for name in _PRODUCTS), "addmm_", "baddbmm_")]
@@ -65,12 +64,6 @@ def _install_in_python(key: str, offers_every_dtype: bool) -> Function:
     return libraries.clear  # a Library takes its kernels with it
 
 
-@cache
-def _compiled_overrides() -> ctypes.CDLL | None:
-    path = find_installed(f"libfusedops_overrides-{torch.__version__}.so")
-    return ctypes.CDLL(str(path)) if path else None
-
-
 def served_device() -> tuple[str, Backend]:
     """Its type and backend. This starts no driver, so a program may still choose its cards."""
     for device_type, backend in SERVING.items():
@@ -100,7 +93,7 @@ class _Overrides:
 
     def _install(self, device_type: str, backend: Backend) -> Function:
         backend.function(_KERNEL.name)  # says so if the library lacks it
-        if not (compiled := _compiled_overrides()):
+        if not (compiled := versioned.library()):
             cure = REBUILD.format(name=backend.name)
             warn_once(f"ops.enable() was not built for torch {torch.__version__}, so small products are slower; {cure}")
             return _install_in_python(device_type.upper(), self.offers_every_dtype)

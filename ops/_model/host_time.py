@@ -34,7 +34,7 @@ def favours_as_written(x: Tensor, layer: nn.Module, activation: Any = None) -> b
         products = x.numel() * layer.out_features
         outputs = products / (layer.in_features or 1)
         if isinstance(activation, nn.PReLU):  # which takes PyTorch several kernels
-            return is_recorded and outputs < FEWEST_ELEMENTS / 4
+            return False
         is_float32 = not is_cast and x.dtype is torch.float32
         return outputs < 4 * FEWEST_ELEMENTS and products < (512 if is_float32 else 4096) * FEWEST_ELEMENTS
     if isinstance(layer, _CONVOLUTIONS):

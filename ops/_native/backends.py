@@ -94,7 +94,7 @@ class Kernel:
             raise Unavailable(f"the {backend.name} backend has no kernel for it")
         with _first_use:
             backend.require(device)
-            function = backend.function(self.name)
+            function, self.namespace = backend.function(self.name), backend.namespace
             if backend.checks_itself and self.trial:
                 if self._on_trial or backend.is_capturing():
                     return function

@@ -16,7 +16,7 @@ from .._core import compat
 REBUILD = "reinstall with `FUSEDOPS_BACKENDS={name} pip install --force-reinstall --no-deps .` in the source folder"
 
 # Dispatch keys under which a shortcut must not run, since their rules belong to the public op.
-_REFUSED_KEYS: tuple[str, ...] = (
+_REFUSED_KEYS = (
     *("Python", "PreDispatch", "Tracer", "Functionalize", "Batched", "FuncTorchDynamicLayerFrontMode"),
     *("NestedTensorCUDA", "NestedTensorCPU"),
     "CompositeExplicitAutograd",  # other devices and layouts
@@ -115,9 +115,6 @@ def _private_op(namespace: str, name: str) -> Callable[..., Any]:
     _registrations.append(library)
     for key in ("Autograd", "ADInplaceOrView"):
         library.impl(name, torch.library.fallthrough_kernel, key)
-    refused = _REFUSED_KEYS if name.endswith("_shortcut") else ()
-    if name == "aten_product" and hasattr(torch.Tensor, "names"):  # newer versions of torch have no named tensors
-        refused = ("Named",)
-    for key in refused:
+    for key in _REFUSED_KEYS if name.endswith("_shortcut") else ():
         library.impl(name, lambda *_: None, key)
     return compat.native_function(getattr(getattr(torch.ops, namespace), name).default)

@@ -7,7 +7,9 @@ import pytest
 import torch
 from host_backend import host_backend, serving_cpu
 from matmul_cases import Case, assert_accurate
+from torch.autograd import forward_ad
 from torch.profiler import profile
+from torch.utils.flop_counter import FlopCounterMode
 
 import ops
 from ops._core.activations import ACTIVATIONS
@@ -57,8 +59,58 @@ def test_a_training_step_is_two_native_calls(host):
     grad = torch.ones(2, 5, 40)
     ops.matmul_prelu(*operands)
     called = ops_called(lambda: torch.autograd.grad(ops.matmul_prelu(*operands), operands, grad))
+    bookkeeping = ("aten::empty", "autograd", "torch::autograd::CppNode", "fusedops_versioned::record")
     expected = ["fusedops_host::matmul", "fusedops_host::matmul_backward"]
-    assert [name for name in called if "::" in name and not name.startswith(("aten::empty", "autograd"))] == expected
+    assert [name for name in called if "::" in name and not name.startswith(bookkeeping)] == expected
+
+
+def _with_compiled_autograd(out, leaves, grad):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        return torch.autograd.grad(out, leaves, grad)
+
+
+def _under_a_mode(out, leaves, grad):
+    with FlopCounterMode(display=False) as counter:
+        found = torch.autograd.grad(out, leaves, grad)
+    assert counter.get_total_flops() == 2 * 2 * 10 * 6 * 7
+    return found
+
+
+def _with_a_tangent(out, leaves, grad):
+    with forward_ad.dual_level():
+        found = torch.autograd.grad(out, leaves, forward_ad.make_dual(grad, 2 * grad))
+        return [forward_ad.unpack_dual(x).tangent for x in found]
+
+
+def _twice(out, leaves, grad):
+    first = torch.autograd.grad(out, leaves, grad, create_graph=True)
+    return torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+
+
+BACKWARD_PASSES = {
+    "plain": torch.autograd.grad,
+    "only a term": lambda out, leaves, grad: torch.autograd.grad(out, leaves[-1], grad),
+    "negated": lambda out, leaves, grad: torch.autograd.grad(out, leaves, torch._neg_view(grad)),
+    "old vmap": lambda out, leaves, grad: torch.autograd.grad(out, leaves, grad[None], is_grads_batched=True),
+    "vmap": lambda out, leaves, grad: torch.vmap(lambda x: torch.autograd.grad(out, leaves, x))(grad[None]),
+    "compiled": _with_compiled_autograd,
+    "mode": _under_a_mode,
+    "tangent": _with_a_tangent,
+    "twice": _twice,
+}
+
+
+@pytest.mark.parametrize("backward", BACKWARD_PASSES.values(), ids=BACKWARD_PASSES)
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_the_compiled_node_serves_any_backward_pass(backward, has_bias, native_device):
+    a, b, bias, alpha = (x.requires_grad_() for x in Case(5, 6, 7, a_batch=(2,)).build(native_device)[:4])
+    leaves, bias = ([a, b, bias, alpha], bias) if has_bias else ([a, b, alpha], None)
+    ops.matmul_prelu(a, b, bias, alpha)  # opens the bypass
+    out, z = ops.matmul_prelu(a, b, bias, alpha), a @ b if bias is None else a @ b + bias
+    assert "CppNode" in out.grad_fn.name() or native_device.type == "npu"
+    grad = torch.randn_like(out)
+    expected = backward(torch.where(z > 0, z, z * alpha), leaves, grad)
+    torch.testing.assert_close(backward(out, leaves, grad), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_channels_first_training_copies_nothing(host):
@@ -95,6 +147,12 @@ def test_scratch_and_running_out_of_it(host):
         host.scratch_bytes = 1 << 60
         with pytest.raises(torch.OutOfMemoryError, match=f"matmul_prelu: cpu is out of memory.* {1 << 60} bytes"):
             ops.matmul_prelu(*problem[:4])
+        host.scratch_bytes = 0
+        out = ops.matmul_prelu(problem.a.requires_grad_(), *problem[1:4])
+        host.scratch_bytes = 1 << 60
+        for call in (out.sum().backward, lambda: ops.matmul_prelu(*problem[:4])):
+            with pytest.raises(torch.OutOfMemoryError, match="matmul_prelu: cpu is out of memory"):
+                call()
     finally:
         host.scratch_bytes = 0
     with pytest.raises(torch.OutOfMemoryError):

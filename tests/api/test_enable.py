@@ -1,13 +1,13 @@
-import ctypes
 import subprocess
 import sys
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from host_backend import overrides_library
+from host_backend import host_backend
 from torch import nn
 
 import ops
@@ -15,16 +15,17 @@ from ops import planner
 from ops._cli.run import take_census
 from ops._model import enable
 from ops._model.enable import OVERLOADS, OVERRIDES
+from ops._native import versioned
 from ops._native.backends import SERVING
 
 
 @pytest.fixture(params=["compiled", "python"])
 def overrides(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(enable, "_compiled_overrides", lambda: None)
+        monkeypatch.setattr(enable, "versioned", SimpleNamespace(library=lambda: None))
         monkeypatch.setattr(enable, "warn_once", lambda _: None)
-    elif not enable._compiled_overrides():  # none is installed for this torch
-        monkeypatch.setattr(enable, "_compiled_overrides", lambda: ctypes.CDLL(overrides_library()))
+    elif not versioned.library():
+        host_backend()  # builds it
 
 
 @pytest.fixture(params=["host", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -155,6 +156,7 @@ def test_only_speed_and_last_bits_change(call, is_taken, where, taken):
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
+@pytest.mark.parametrize("overrides", ["compiled"], indirect=True)  # torch lets none into a Python kernel
 def test_named_tensors_keep_their_names(where):
     a, b = torch.ones(2, 3, names=("m", "k"), device=where), torch.ones(3, 4, names=("k", "n"), device=where)
     with ops.enable():

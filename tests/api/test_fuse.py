@@ -306,7 +306,7 @@ def test_a_small_call_is_left_to_pytorch(layers, monkeypatch):
         node = model(torch.randn(batch, 64, 64, device="cuda")).grad_fn
         while "View" in type(node).__name__ or "Transpose" in type(node).__name__:
             node = node.next_functions[0][0]
-        assert isinstance(node, torch.autograd.function.BackwardCFunction) == (batch > 1)
+        assert (isinstance(node, torch.autograd.function.BackwardCFunction) or "Fused" in node.name()) == (batch > 1)
 
 
 def test_a_chain_ends_at_a_hook_and_names_a_layer_that_does_not_fit(device, monkeypatch):

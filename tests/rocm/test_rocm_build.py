@@ -66,7 +66,7 @@ def test_the_runtime_of_amds_pip_packages_is_linked_by_its_versioned_name(tmp_pa
     monkeypatch.setattr(Job, "add", lambda self, target, inputs, command: commands.append(command))
     monkeypatch.setattr(Job, "run", lambda self: None)
     rocm.build(rocm.Toolchain(("hipcc",), ("gfx942",)), Job(tmp_path, Torch(tmp_path / "torch", "2.13.0")))
-    assert f"-L{tmp_path}" in commands[-1]
+    assert any(f"-L{tmp_path}" in command for command in commands if command[0] == "hipcc")
     assert (tmp_path / "libamdhip64.so").resolve() == runtime
 
 

@@ -4,11 +4,13 @@ import ctypes
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 from filelock import FileLock
 
 from build_support.job import BINDING, HOST_FLAGS, ROOT, Job, host_compiler
 from build_support.user_torch import find_torch
+from ops._native import versioned
 from ops._native.backends import SERVING, Backend, Kernel
 
 NAMESPACE = "fusedops_host"
@@ -35,16 +37,10 @@ def host_backend():
     with FileLock(job.folder / "lock"):  # pytest's workers share the folder
         job.run()
         backend.library.fusedops_host_record.restype = ctypes.POINTER(Record)
+        if not versioned.library():  # none is installed for this torch
+            with patch.object(versioned, "find_installed", lambda _: job.build_versioned()[0]):
+                versioned.library.cache_clear(), versioned.record.cache_clear(), versioned.record()
     return backend
-
-
-@cache
-def overrides_library():
-    """ops.enable()'s compiled kernels, for the torch that is running."""
-    job = Job(ROOT / "build/host", find_torch())
-    with FileLock(job.folder / "lock"):
-        (library,) = job.build_overrides()
-    return library
 
 
 def record():

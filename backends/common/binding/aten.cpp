@@ -67,7 +67,6 @@ Tensor try_product(const Tensor& a, const Tensor& b, const Tensor& c, int64_t ra
   const Call call(device);
   const bool writes_out = out && !overlap(out, a) && !overlap(out, b) && !overlap(out, c) &&
                           (has_strides(out, dense_strides(sizes)) || has_strides(out, dense_strides(sizes, true)));
-  Tensor result = writes_out ? Tensor() : call.empty(sizes, dense_strides(sizes), DType::kFloat32);
 
   MatmulProblem problem = {rank == 3 ? a.size(0) : 1, m, n, k, matrix_of(a, m, k), matrix_of(b, k, n)};
   problem.allow_tf32 = allow_tf32;
@@ -75,15 +74,18 @@ Tensor try_product(const Tensor& a, const Tensor& b, const Tensor& c, int64_t ra
   epilogue.activation = activation;
   epilogue.scale = alpha;
   epilogue.beta = beta;
-  epilogue.out = matrix_of(writes_out ? out : result, m, n);
+  epilogue.out = writes_out ? matrix_of(out, m, n) : Matrix{nullptr, m * n, n, 1, DType::kFloat32};
   if (c && beta == 1 && c.dim == 1 && c.size(0) == n) {
     epilogue.bias = {c.data, c.stride(0), 0, DType::kFloat32};
   } else if (c && static_cast<float>(beta) != 0) {
     epilogue.c = matrix_of(c, m, n);
   }
-  bool launched = false;
-  call.check(fusedops_matmul_if_faster(&problem, call.context(), &launched));
-  if (!launched) return {};
+  bool wins;
+  call.check(fusedops_matmul_wins(&problem, call.context(), &wins));
+  if (!wins) return {};
+  Tensor result = writes_out ? Tensor() : call.empty(sizes, dense_strides(sizes), DType::kFloat32);
+  if (result) epilogue.out.data = result.data;
+  call.check(fusedops_matmul(&problem, call.context()));
   if (!out) return result;
   if (result)
     call.check(aoti_torch_copy_(out.handle(), result.handle(), 0) ? "torch failed to copy into out" : nullptr);

@@ -104,9 +104,9 @@ Status fusedops_matmul(const MatmulProblem* problem, const Context* context) {
   return nullptr;
 }
 
-Status fusedops_matmul_if_faster(const MatmulProblem* problem, const Context* context, bool* launched) {
-  *launched = true;
-  return fusedops_matmul(problem, context);
+Status fusedops_matmul_wins(const MatmulProblem*, const Context*, bool* wins) {
+  *wins = true;
+  return nullptr;
 }
 
 Status fusedops_activation_backward(const ActivationBackwardProblem* problem, const Context*) {

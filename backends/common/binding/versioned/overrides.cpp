@@ -1,18 +1,11 @@
 // ops.enable()'s kernels for aten's products. Each offers a call to the private op aten_product, and gives what that
 // declines to the kernel that it replaced.
-//
-// The stable ABI can neither carry addmm's scalars nor reach a replaced kernel. So this file, unlike the binding, uses
-// torch's C++ interface, and makes a library for one version of torch. Under any other, ops/_model/enable.py registers
-// the same kernels in Python, where each call costs microseconds more.
-#include <ATen/Context.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
-
 #include <mutex>
 #include <sstream>
 
-#include "abi.h"
+#include "versioned.h"
 
+namespace fusedops::versioned {
 namespace {
 
 // One overload of aten's. Its arguments are [c,] a and b, and then options.
@@ -54,40 +47,36 @@ std::shared_ptr<Overrides> current_overrides() {
   return latest;
 }
 
-c10::OperatorHandle find_op(const std::string& name) {
-  const size_t dot = std::min(name.find('.'), name.size());
-  const std::string overload = name.substr(std::min(dot + 1, name.size()));
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(), overload.c_str());
-}
-
-bool allows_tf32() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
+// Newer versions of torch have no named tensors.
+template <typename Tensor>
+bool has_names(const Tensor& tensor) {
+  if constexpr (requires { tensor.has_names(); }) return tensor.has_names();
+  return false;
 }
 
 // None if the call is declined.
-c10::IValue try_ours(Overrides& overrides, const Overload& overload, const c10::IValue* arguments) {
+c10::IValue try_ours(Overrides& overrides, const Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
   const at::Tensor& a = arguments[overload.a].toTensor();
   if (a.scalar_type() != at::kFloat && !overrides.offers_every_dtype) return {};
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor() && has_names(argument.toTensor())) return {};
+  }
   const auto given = [&](std::optional<int> place, c10::IValue absent) { return place ? arguments[*place] : absent; };
   const c10::IValue beta = given(overload.beta, 1.0), alpha = given(overload.alpha, 1.0);
   const auto is_real = [](const c10::IValue& number) { return number.isDouble() || number.isInt(); };
   if (!is_real(beta) || !is_real(alpha) || !overrides.serves(a.device())) return {};
 
-  torch::jit::Stack call;
-  torch::jit::push(call, a, arguments[overload.a + 1], overload.a ? arguments[0] : c10::IValue(), overload.rank,
-                   overload.use_gelu.has_value(), allows_tf32(), beta.toScalar().toDouble(),
-                   alpha.toScalar().toDouble(), given(overload.use_gelu, false), given(overload.out, {}));
-  overrides.product.callBoxed(call);
-  return std::move(call[0]);
+  return call(overrides.product, a, arguments[overload.a + 1], overload.a ? arguments[0] : c10::IValue(), overload.rank,
+              overload.use_gelu.has_value(), allows_tf32(), beta.toScalar().toDouble(), alpha.toScalar().toDouble(),
+              given(overload.use_gelu, false), given(overload.out, {}))[0];
 }
 
-void override_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+void override_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const std::shared_ptr<Overrides> overrides = current_overrides();
   const Overload& overload = *std::find_if(overrides->overloads.begin(), overrides->overloads.end(),
                                            [&](const Overload& each) { return each.op == op; });
   const size_t count = op.schema().arguments().size();
-  c10::IValue result = try_ours(*overrides, overload, &torch::jit::peek(*stack, 0, count));
+  c10::IValue result = try_ours(*overrides, overload, torch::jit::last(*stack, count));
   if (result.isNone()) return overload.theirs.callBoxed(op, keys, stack);
   torch::jit::drop(*stack, count);
   stack->push_back(std::move(result));
@@ -123,3 +112,5 @@ FUSEDOPS_EXPORT void fusedops_install_overrides(const char* names, const char* d
 }
 
 FUSEDOPS_EXPORT void fusedops_remove_overrides() { delete std::exchange(registrations, nullptr); }
+
+}  // namespace fusedops::versioned
