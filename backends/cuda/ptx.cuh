@@ -13,6 +13,23 @@ __device__ __forceinline__ void prefetch_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
+__device__ __forceinline__ void named_barrier_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Meets at a named barrier, and tells whether `vote` holds in any of the threads.
+template <int kThreads>
+__device__ __forceinline__ bool barrier_any(int name, bool vote) {
+  uint32_t result;
+  asm volatile(
+      "{\n.reg .pred vote, any;\nsetp.ne.u32 vote, %2, 0;\n"
+      "bar.red.or.pred any, %1, %3, vote;\nselp.u32 %0, 1, 0, any;\n}"
+      : "=r"(result)
+      : "r"(name), "r"(uint32_t{vote}), "n"(kThreads)
+      : "memory");
+  return __any_sync(kWholeWarp, result);  // tells the compiler that branches on it keep the warp together
+}
+
 // Copies `valid_bytes` and fills the rest of kBytes with zeros.
 template <int kBytes>
 __device__ __forceinline__ void cp_async(void* shared, const void* global, int valid_bytes) {

@@ -81,6 +81,7 @@ def test_a_row_ignores_the_others(kernel):
     for a, sparse_from in product((normal, VALUES["softmax"](m, k), normal * scales), (0, k // 2, k)):
         b = torch.randn(k, n, device="cuda")
         b[:, 3] /= scales
+        b[:, 8:24] *= torch.randn(k, 16, device="cuda").mul(6).exp()
         b[sparse_from:, 64:] *= torch.rand(k - sparse_from, n - 64, device="cuda") < 0.1
         b[:, 5] *= torch.arange(k, device="cuda") // 64 % 20 == 1
         for plan, multiply in on_each_plan(kernel, a, b):

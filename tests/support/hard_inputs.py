@@ -62,6 +62,11 @@ def one_modest_product_hides_the_small_values(a, b):
     _large_then_small(a, b, 13)
 
 
+def large_values_seldom_meet(a, b):
+    for operand in (a, b):
+        operand *= (6 * torch.randn_like(operand)).exp()
+
+
 def long_lower_tail(a, b):
     a.copy_(torch.nn.functional.gelu(3 * a))
 

@@ -46,8 +46,7 @@ struct Split : MainloopDefaults {
 
     __device__ void start(const Tile& tile) {
       a.start(tile.row, tile.first_block, tile.batch);
-      source = b.record(tile.b_batch, uint32_t(tile.col) * (gated ? 2 : 1) / S::kCols, tile.first_block) +
-               lane % 2 * kBBytes;
+      source = b.first_record<S::kCols>(tile, gated) + lane % 2 * kBBytes;
     }
 
     // Only the first block: more would hold up the presplit pass.
@@ -122,7 +121,7 @@ struct Split : MainloopDefaults {
 #pragma unroll 1
     for (;; release_stage(consumer)) {
       const split::StagedRows<kColDense, S::kRows> rows{consumer.wait_full(), row};
-      if (rarely(product.load(rows, notes_of(consumer, block)))) return false;
+      if (rarely(product.load(block, rows, notes_of(consumer, block)))) return false;
       split::Fragments a[4];
       start_products(product, a, consumer.b(block), consumer, kTakeTurns, partial);
       product.record(block, rows, a);
@@ -137,7 +136,8 @@ struct Split : MainloopDefaults {
 #pragma unroll 1
     for (bool first = true;; first = false) {
       product.load_band(split::AnyStagedRows<S::kRows>{consumer.a(), opaque_row(consumer), col_dense}, first);
-      const bool more = split::any_in_region(kFirstBarrier + consumer.warpgroup(), product.keep_band(block, first));
+      const bool more =
+          barrier_any<split::kRegionThreads>(kFirstBarrier + consumer.warpgroup(), product.keep_band(block, first));
       split::Fragments a[4];
       start_products(product, a, consumer.b(block), consumer, kTakeTurns && first, partial);
       add_products(product, notes_of(consumer, block), partial);
@@ -150,7 +150,8 @@ struct Split : MainloopDefaults {
     // Only repairs need the tile's place, and the loops have no registers to spare for it.
     const Tile in_local_memory = tile;
     asm volatile("" ::"l"(&in_local_memory) : "memory");
-    Product product(acc[0]);
+    split::RowTops tops;
+    Product product(acc[0], tops);
     typename Product::Accumulators partial = {};  // unless it is set, its registers stay taken through the epilogue
     pin(partial);
     const bool col_dense = operands.a.col_dense;
@@ -166,6 +167,7 @@ struct Split : MainloopDefaults {
     const int row = consumer.warpgroup_row();
     uint8_t* own = consumer.a() + row * (col_dense ? 256 : 128);
     const split::Region<S::kCols> region{job,
+                                         operands.b,
                                          in_local_memory,
                                          row,
                                          kFirstBarrier + consumer.warpgroup(),

@@ -24,16 +24,18 @@ class SplitMainloop {
   __device__ __forceinline__ SplitMainloop(const Job& job, const Tile& tile, KRange k, uint8_t* shared,
                                            const Prepared& b)
       : job_(job),
+        b_(b),
         tile_(tile),
         last_valid_k_(k.in_last_block),
         shared_(shared),
         a_(job.a, tile.batch, tile.row, tile.row_end, k.first),
-        record_(b.record(tile.b_batch, uint64_t(tile.col) * (job.b.up ? 2 : 1) / S::kCols, tile.first_block)) {}
+        record_(b.first_record<S::kCols>(tile, job.b.up)) {}
 
   __device__ __forceinline__ void start() { fill_b(0), fill_a(0); }
 
   __device__ __forceinline__ void multiply() {
-    Product product(acc_);
+    split::RowTops tops;
+    Product product(acc_, tops);
     if (tile_.blocks == 0) return;
     typename Product::Accumulators partial;
 #pragma unroll 1
@@ -43,7 +45,7 @@ class SplitMainloop {
       fill_b(block + 1);
       const auto* notes = reinterpret_cast<const split::ColumnNote*>(b_stage(block) + 2 * kPlaneBytes);
       const split::AnyStagedRows<S::kRows> rows{shared_, warp_row() + lane() / 4, is_col_dense(job_.a.layout)};
-      const bool in_bands = product.load(rows, notes);
+      const bool in_bands = product.load(block, rows, notes);
 #pragma unroll 1
       for (bool first = true;; first = false, product.load_band(rows, false)) {
         bool more = in_bands && product.keep_band(block, first);
@@ -61,8 +63,8 @@ class SplitMainloop {
     __syncthreads();
     const int region = threadIdx.x / split::kRegionThreads;
     uint8_t* scratch = shared_ + region * 2 * split::kScratchBytes;
-    product.finish({job_, tile_, region * split::kRegionRows, 1 + region, {scratch, scratch + split::kScratchBytes}},
-                   partial);
+    product.finish(
+        {job_, b_, tile_, region * split::kRegionRows, 1 + region, {scratch, scratch + split::kScratchBytes}}, partial);
     __syncthreads();
   }
 
@@ -128,6 +130,7 @@ class SplitMainloop {
   }
 
   const Job& job_;
+  const Prepared& b_;
   const Tile& tile_;
   const int last_valid_k_;
   uint8_t* const shared_;

@@ -18,17 +18,34 @@ struct LineHistory {
   float size = 0.0f;
   float loss = 0.0f;  // the sum of the lossy blocks' units
   float last_unit;
-  BlockMask nonzero = 0;
+  StrandMask nonzero = 0;
 
   __device__ __forceinline__ void add_nonzero(int block, float block_size) {
     size = fmaxf(size, block_size);
-    nonzero |= 1u << (block & 31);
+    nonzero |= 1u << (block & kStrands - 1);
   }
 
-  __device__ BlockMask mask() const { return size < INFINITY ? nonzero : 0; }
+  __device__ StrandMask mask() const { return size < INFINITY ? nonzero : 0; }
   // The first block in which the line may select, or -1.
   __device__ int selection() const { return size == 1.0f & __popc(nonzero) == 1 ? __ffs(nonzero) - 1 : -1; }
   __device__ bool needs_audit() const { return loss > 0.0f | size >= kSafeSize | selection() >= 0; }
+};
+
+// The exponent of each block's largest value in a thread's two rows. The four lanes that share the rows each keep every
+// fourth block's, in local memory.
+class RowTops {
+ public:
+  static constexpr int kMostBlocks = 256;
+
+  __device__ __forceinline__ void set(int block, uint32_t upper_halves) {
+    if (block % 4u == threadIdx.x % 4) words_[block / 4u % (kMostBlocks / 4)] = upper_halves;
+  }
+  __device__ __forceinline__ uint32_t get(int block, int row) const {
+    return words_[block / 4u] << (row ? 0 : 16) & 0x7f800000;
+  }
+
+ private:
+  uint32_t words_[kMostBlocks / 4];
 };
 
 template <int kCols>
@@ -38,7 +55,7 @@ class Audit {
   // An element's losses are in budget if its mass is at least row.loss * col.norm + row.norm * col.loss.
   struct alignas(16) Bounds {
     float norm, loss, last_unit;
-    BlockMask mask;
+    StrandMask mask;
 
     static __device__ Bounds of(const LineHistory& line, float norm, Side side) {
       return {norm, line.loss * (side.loss / kLossBudget * kHeadroom), line.last_unit, line.mask()};
@@ -51,8 +68,8 @@ class Audit {
   // column thread() % kCols, whose norm was at most `col_norm` wherever a row was lossy. Leaves the true results in
   // `acc`, and returns whether it has used the scratch memory.
   static __device__ __forceinline__ bool run(const Region<kCols>& region, const LineHistory (&rows)[2],
-                                             const LineHistory& col, float col_norm, const float (&last)[kCount],
-                                             float (&acc)[kCount]) {
+                                             const RowTops& tops, const LineHistory& col, float col_norm,
+                                             const float (&last)[kCount], float (&acc)[kCount]) {
     const bool audits = region.any(rows[0].needs_audit() | rows[1].needs_audit() | col.needs_audit());
     Bounds* cols = static_cast<Bounds*>(region.scratch[0]);
     uint64_t doubtful = 0;
@@ -60,6 +77,9 @@ class Audit {
       if (region.thread() < kCols) cols[region.thread()] = Bounds::of(col, col_norm, kCol);
       region.meet();
       doubtful = find_doubtful(rows, cols, last, acc);
+      if (rarely(__any_sync(kWholeWarp, doubtful != 0)) && region.tile.blocks <= RowTops::kMostBlocks) {
+        doubtful &= find_doubtful_by_blocks(region, rows, tops, acc);
+      }
     }
 #pragma unroll
     for (float& sum : acc) sum *= 1 / (kHeadroom * kHeadroom);
@@ -72,31 +92,71 @@ class Audit {
   }
 
  private:
-  // A bit for each of the thread's accumulators.
-  static __device__ __forceinline__ uint64_t find_doubtful(const LineHistory (&rows)[2], const Bounds* cols,
-                                                           const float (&last)[kCount], const float (&acc)[kCount]) {
+  // A bit for each of the thread's accumulators that is not finite, or whose mass is not known to reach `needed(i)`.
+  template <typename Mass, typename Needed>
+  static __device__ __forceinline__ uint64_t fall_short(const float (&acc)[kCount], Mass mass, Needed needed) {
     uint32_t bits[2][4] = {};  // in several words, so that they need not be set one after another
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const LineHistory& line = rows[i / 2 % 2];
-      const Bounds row = Bounds::of(line, line.size * (2 * kBlockK), kRow), col = cols[Region<kCols>::col_of(i)];
-      // A result is a lower bound on its mass. So is one block's share of it, which seldom cancels when the whole does.
-      const float mass = fmaxf(fabsf(acc[i]), fabsf(last[i]) * (row.last_unit * col.last_unit));
-      const bool vouched = mass >= fmaf(row.loss, col.norm, row.norm * col.loss) & fabsf(acc[i]) < INFINITY;
-      if (!vouched) bits[i / 32][i % 4] |= 1u << i % 32;
+      if (!(mass(i) >= needed(i) & fabsf(acc[i]) < INFINITY)) bits[i / 32][i % 4] |= 1u << i % 32;
     }
     const auto word = [&](int i) { return uint64_t{bits[i][0] | bits[i][1] | bits[i][2] | bits[i][3]}; };
     return word(1) << 32 | word(0);
   }
 
+  static __device__ __forceinline__ uint64_t find_doubtful(const LineHistory (&rows)[2], const Bounds* cols,
+                                                           const float (&last)[kCount], const float (&acc)[kCount]) {
+    const auto row = [&](int i) { return Bounds::of(rows[i / 2 % 2], rows[i / 2 % 2].size * (2 * kBlockK), kRow); };
+    const auto col = [&](int i) { return cols[Region<kCols>::col_of(i)]; };
+    // A result is a lower bound on its mass. So is one block's share of it, which seldom cancels when the whole does.
+    return fall_short(
+        acc, [&](int i) { return fmaxf(fabsf(acc[i]), fabsf(last[i]) * (row(i).last_unit * col(i).last_unit)); },
+        [&](int i) { return fmaf(row(i).loss, col(i).norm, row(i).norm * col(i).loss); });
+  }
+
+  // The same bound summed block by block, which is far less where a row's large blocks seldom meet a column's. The sum
+  // is itself a product, with two terms for each block, and bfloat16 holds its factors exactly.
+  static __device__ __forceinline__ uint64_t find_doubtful_by_blocks(const Region<kCols>& region,
+                                                                     const LineHistory (&rows)[2], const RowTops& tops,
+                                                                     const float (&acc)[kCount]) {
+    constexpr float kFactor = kHeadroom / kLossBudget;
+    float needed[kCount / 4][4] = {};
+#pragma unroll 1
+    for (int first = 0; first < region.tile.blocks; first += 8) {
+      uint32_t a[4], b[2][kCols / 8];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int own = first + 4 * half + threadIdx.x % 4, block = min(own, region.tile.blocks - 1);
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          const uint32_t top = tops.get(block, r);
+          const float loss = rows[r].loss > 0.0f ? Scale::of(top).unit() * (kRow.loss * kFactor) : 0.0f;
+          const float norm = __uint_as_float(top) * (2 * kBlockK * kCol.loss * kFactor);
+          a[2 * half + r] = own == block ? pack<__nv_bfloat16>(loss, norm) : 0;
+        }
+        const ColumnNote* notes = region.notes(block) + threadIdx.x % 32 / 4;
+#pragma unroll
+        for (int j = 0; j < kCols / 8; ++j) {
+          const ColumnNote note = notes[8 * j];
+          b[half][j] = pack<__nv_bfloat16>(note.sparse() ? 0.0f : note.norm(), note.lossy() ? note.unit() : 0.0f);
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kCols / 8; ++j) mma<__nv_bfloat16>(needed[j], a, b[0][j], b[1][j]);
+    }
+    return fall_short(
+        acc, [&](int i) { return rows[i / 2 % 2].loss < INFINITY ? fabsf(acc[i]) : NAN; },
+        [&](int i) { return needed[i / 4][i % 4]; });
+  }
+
   static constexpr int kNoSelection = -1, kAbsent = -2;
 
-  // The one k at which the line is not zero, if there is just one. Only every 32nd block from `block` on can hold any.
+  // The one k at which the line is not zero, if there is just one. Only the strand that starts at `block` can hold any.
   static __device__ __forceinline__ int find_selection(const Line& line, int block, int64_t k) {
     if (!line.exists) return kAbsent;
     int nonzeros = 0, selected = 0;
 #pragma unroll 1
-    for (int64_t first = block * kBlockK; first >= 0 && first < k && nonzeros < 2; first += 32 * kBlockK) {
+    for (int64_t first = block * kBlockK; first >= 0 && first < k && nonzeros < 2; first += kStrands * kBlockK) {
 #pragma unroll 16
       for (int i = 0; i < kBlockK; ++i) {
         if (line.load(first + i, first + i < k) != 0.0f) ++nonzeros, selected = first + i;

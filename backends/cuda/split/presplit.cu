@@ -1,7 +1,6 @@
 #include "presplit.cuh"
 
 #include "../../common/epilogue.cuh"
-#include "../scheduler.cuh"
 
 namespace fusedops::split {
 namespace {
@@ -11,8 +10,9 @@ constexpr int kPerThread = 8, kThreadsPerCol = kBlockK / kPerThread;
 // A column gives up at most this many binades of its range to have the same scale as the others.
 constexpr int kSharedSpread = 8;
 
-// A column is sparse if under this share of its values are not zero, or their mean is under that share of the largest.
-constexpr float kSparseShare = 0.25f, kPeakedShare = 1 / 16.0f;
+// A column is sparse if under this share of its values count: those within so many binades of the largest.
+constexpr float kSparseShare = 0.25f;
+constexpr int kCountedSpread = 12;
 
 // The next of the tops ..., 2^-4, 2^4, 2^12, ...: normalised activations all get 2^4, and so do zeros.
 __device__ __forceinline__ Scale coarse(Scale scale, bool all_zero) {
@@ -83,25 +83,27 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) v[i] = own[k_in_slot(i, col_dense_a)];
   });
-  float largest = 0.0f, norm = 0.0f, nonzeros = 0.0f;
+  float largest = 0.0f, norm = 0.0f, counted = 0.0f;
   Smallest<kThreadsPerCol> smallest;
 #pragma unroll
   for (const float value : v) {
-    largest = fmaxf(largest, fabsf(value)), norm += fabsf(value), nonzeros += value != 0.0f;
+    largest = fmaxf(largest, fabsf(value)), norm += fabsf(value);
     smallest.include(value);
   }
 #pragma unroll
   for (int step = 1; step < kThreadsPerCol; step *= 2) {
     largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, step));
     norm += __shfl_xor_sync(kWholeWarp, norm, step);
-    nonzeros += __shfl_xor_sync(kWholeWarp, nonzeros, step);
   }
+#pragma unroll
+  for (const float value : v) counted += fabsf(value) > largest / (1 << kCountedSpread);
+#pragma unroll
+  for (int step = 1; step < kThreadsPerCol; step *= 2) counted += __shfl_xor_sync(kWholeWarp, counted, step);
   const float count = min(params.k - block * kBlockK, int64_t{kBlockK});
   const auto is_lossy = [&](Scale scale) { return smallest.is_below(scale.binades_down(kCol.spread)); };
   Scale scale = Scale::of(__float_as_uint(largest));
   // Bands of A would not save a column that is lossy itself.
-  const bool sparse =
-      !is_lossy(scale) & norm > 0.0f & (nonzeros < kSparseShare * count | norm < kPeakedShare * count * largest);
+  const bool sparse = !is_lossy(scale) & norm > 0.0f & counted < kSparseShare * count;
   if (const Scale rounded = coarse(scale, norm == 0.0f); params.cols_are_independent & !is_lossy(rounded))
     scale = rounded;
   const uint32_t warp_top = __reduce_max_sync(kWholeWarp, scale.top);
@@ -110,6 +112,7 @@ __global__ void __launch_bounds__(kCols* kThreadsPerCol, 256 / kCols)
   const Scale common{__reduce_max_sync(kWholeWarp, tops[threadIdx.x % (kCols / 4)])};
   const bool is_near = scale.top >= common.binades_down(kSharedSpread) || norm == 0.0f;
   if (!params.cols_are_independent & is_near & !is_lossy(common)) scale = common;
+  if (norm > 0.99f && largest != 1.0f) norm = fmaxf(norm, 1.001f);  // only a lone 1 may look like a selection
   const ColumnNote note(scale, norm, is_lossy(scale), __syncthreads_and(scale.top == common.top), any_sparse);
 
   alignas(16) uint32_t high[4], low[4];

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../launch.h"
+#include "../scheduler.cuh"
 #include "parts.cuh"
 
 namespace fusedops::split {
@@ -23,7 +24,7 @@ class ColumnNote {
   // The sum of the magnitudes, rounded up.
   __device__ float norm() const { return __uint_as_float(bits_ << 16); }
   __device__ bool lossy() const { return bits_ & 1 << 16; }
-  // Some column of the record is largely zeros, or has its weight in a few values.
+  // Some column of the record is largely zeros, or next to it.
   __device__ bool sparse() const { return bits_ & 1 << 17; }
   // Every column of the record has this unit, which makes adding a block's product cheaper.
   __device__ bool shared_scale() const { return bits_ >> 31; }
@@ -40,6 +41,10 @@ struct Presplit {
   __host__ __device__ int record_bytes() const { return cols * (2 * 128 + sizeof(ColumnNote)); }
   __device__ uint8_t* record(int64_t batch, int col_tile, int block) const {
     return records + (((batched ? batch : 0) * col_tiles + col_tile) * blocks + block) * record_bytes();
+  }
+  template <int kCols>
+  __device__ const uint8_t* first_record(const Tile& tile, bool gated) const {
+    return record(tile.b_batch, uint64_t(tile.col) * (gated ? 2 : 1) / kCols, tile.first_block);
   }
 };
 

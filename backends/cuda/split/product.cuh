@@ -63,16 +63,16 @@ class Product {
  public:
   using Accumulators = float[kCols / 2];
 
-  __device__ __forceinline__ explicit Product(Accumulators& acc) : acc_(acc) {
+  __device__ __forceinline__ Product(Accumulators& acc, RowTops& tops) : acc_(acc), tops_(tops) {
 #pragma unroll
     for (float& sum : acc) sum = 0.0f;
   }
 
   template <typename Rows>
-  __device__ __forceinline__ bool load(const Rows& rows, const ColumnNote* notes) {
+  __device__ __forceinline__ bool load(int block, const Rows& rows, const ColumnNote* notes) {
     rows.load(x_);
     note_ = notes[threadIdx.x % kCols];
-    find_scales();
+    tops_.set(block, find_scales());
     return __any_sync(kWholeWarp, note_.sparse());
   }
 
@@ -153,7 +153,7 @@ class Product {
   // `partial` is still the last block's. Returns whether the region's scratch memory was written.
   __device__ __forceinline__ bool finish(const Region<kCols>& region, const Accumulators& partial) {
     col_.last_unit = note_.sparse() ? 0.0f : note_.unit();  // which band came last depends on the other rows
-    return Audit<kCols>::run(region, rows_, col_, exposed_norm_, partial, acc_);
+    return Audit<kCols>::run(region, rows_, tops_, col_, exposed_norm_, partial, acc_);
   }
 
  private:
@@ -168,13 +168,15 @@ class Product {
     }
   }
 
-  __device__ __forceinline__ void find_scales() {
+  // Returns the upper halves of the two rows' largest magnitudes.
+  __device__ __forceinline__ uint32_t find_scales() {
     __half2 largest[2];
     reduce_magnitudes(largest, [](__half2 x, __half2 y) { return __hmax2_nan(x, y); });  // NaN has infinity's scale
     __half2 both = __highs2half2(largest[0], largest[1]);
 #pragma unroll
     for (int step = 1; step < 4; step *= 2) both = __hmax2_nan(both, __shfl_xor_sync(kWholeWarp, both, step));
     scales_[0] = Scale::of(bits_of(both) << 16), scales_[1] = Scale::of(bits_of(both));
+    return bits_of(both);
   }
 
   template <typename Keep>
@@ -218,6 +220,7 @@ class Product {
   static __device__ __half2 as_half2(const uint32_t& bits) { return reinterpret_cast<const __half2&>(bits); }
 
   Accumulators& acc_;
+  RowTops& tops_;
   float x_[2][16];
   Scale scales_[2] = {};
   LineHistory rows_[2], col_;

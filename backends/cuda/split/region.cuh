@@ -5,25 +5,12 @@
 #pragma once
 
 #include "../../common/epilogue.cuh"
-#include "../scheduler.cuh"
-#include "parts.cuh"
+#include "presplit.cuh"
 
 namespace fusedops::split {
 
 constexpr int kRegionRows = 64, kRegionThreads = 128;
 constexpr int kScratchBytes = 8192;
-
-// Meets at a named barrier, and tells whether `vote` holds in any of the four warps' threads.
-__device__ inline bool any_in_region(int barrier, bool vote) {
-  uint32_t result;
-  asm volatile(
-      "{\n.reg .pred vote, any;\nsetp.ne.u32 vote, %2, 0;\n"
-      "bar.red.or.pred any, %1, 128, vote;\nselp.u32 %0, 1, 0, any;\n}"
-      : "=r"(result)
-      : "r"(barrier), "r"(uint32_t{vote})
-      : "memory");
-  return __any_sync(kWholeWarp, result);  // tells the compiler that branches on it keep the warp together
-}
 
 // A row of A or a column of B, from the tile's first block on.
 struct Line {
@@ -37,6 +24,7 @@ struct Line {
 template <int kCols>
 struct Region {
   const Job& job;
+  const Presplit& presplit;
   const Tile& tile;
   int first_row;     // in the tile
   int barrier;       // a named barrier of the four warps' own
@@ -65,9 +53,14 @@ struct Region {
             job.b.col_stride, col < job.b.extent};
   }
 
-  __device__ void meet() const { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
+  __device__ const ColumnNote* notes(int block) const {
+    const uint8_t* record = presplit.first_record<kCols>(tile, job.b.up) + block * presplit.record_bytes();
+    return reinterpret_cast<const ColumnNote*>(record + 2 * kCols * 128);
+  }
 
-  __device__ bool any(bool vote) const { return any_in_region(barrier, vote); }
+  __device__ void meet() const { named_barrier_sync(barrier, kRegionThreads); }
+
+  __device__ bool any(bool vote) const { return barrier_any<kRegionThreads>(barrier, vote); }
 };
 
 }  // namespace fusedops::split

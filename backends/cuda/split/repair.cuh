@@ -1,17 +1,19 @@
 // Computes chosen elements of a region again, by float32 multiply-adds from the operands in global memory.
 //
-// Each block of K is summed in order, and then the blocks' sums are. The two ways below share that order, so an
-// element's bits do not depend on how many others need repair.
+// K is dealt out, a block at a time, to 32 strands. Each strand is summed in order, and then the strands' sums are. The
+// two ways below share that order, so an element's bits do not depend on how many others need repair.
 #pragma once
 
 #include "region.cuh"
 
 namespace fusedops::split {
 
-// Bit i is clear if the line is zero in every block whose number is i modulo 32. Results that need repair are mostly
-// those of sparse lines, whose few terms give them little mass. A line that is not finite, against which not even zeros
-// may be skipped, has no bit set.
-using BlockMask = uint32_t;
+constexpr int kStrands = 32;
+
+// Bit i is clear if the line is zero throughout strand i. Results that need repair are mostly those of sparse lines,
+// whose few terms give them little mass. A line that is not finite, against which not even zeros may be skipped, has no
+// bit set.
+using StrandMask = uint32_t;
 
 template <int kCols>
 class Repair {
@@ -19,72 +21,97 @@ class Repair {
   static constexpr int kSlabK = 8,
                        kPitch = kRegionRows + kCols + 4;  // a slab is [k][rows, then columns]
   static_assert(kSlabK * kPitch * sizeof(float) <= kScratchBytes);
-  // Times on an H100, in units of one block of one dot product: to start on one, for a block of which neither line is
-  // dense, and for a block of all_at_once().
-  static constexpr int kDotStartCost = 6, kStridedCost = 3, kSlabsCost = 12 + kCols / 16;
+
+  // So many whole dot products take as long as all_at_once() on an H100. A line that is not dense costs more.
+  static constexpr int kMostDotProducts = 8 + kCols / 8;
+  static __device__ int most_dot_products(const Job& job) {
+    return 2 * kMostDotProducts / (2 + (job.a.col_stride > 1) + (job.b.col_stride > 1));
+  }
+
+  // One strand of one element, and then its sum.
+  union Task {
+    struct {
+      uint8_t row, col, strand;
+    };
+    float sum;
+  };
+  struct TaskList {
+    int count;
+    Task tasks[kMostDotProducts * kStrands];
+  };
+  static_assert(sizeof(TaskList) <= kScratchBytes);
 
  public:
-  // Bit i of `chosen` stands for the thread's accumulator i. `col_mask(col)` gives a column's BlockMask. Every thread
-  // of the region calls this.
+  // Bit i of `chosen` stands for the thread's accumulator i. `col_mask(col)` gives a column's StrandMask, and may read
+  // the first scratch buffer. Every thread of the region calls this.
   template <typename ColMask>
   static __device__ __forceinline__ void run(const Region<kCols>& region, uint64_t chosen,
-                                             const BlockMask (&row_masks)[2], ColMask col_mask, float (&acc)[kCount]) {
+                                             const StrandMask (&row_masks)[2], ColMask col_mask, float (&acc)[kCount]) {
     if (!region.row(region.row_of(0)).exists) chosen &= 0xcccccccccccccccc;
     if (!region.row(region.row_of(2)).exists) chosen &= 0x3333333333333333;
-    const auto mask_of_first = [&](uint64_t elements) {
-      const int index = max(__ffsll(elements) - 1, 0);
-      const BlockMask row = index & 2 ? row_masks[1] : row_masks[0], col = col_mask(region.col_of(index));
-      return row && col ? row & col : ~0u;
+    const int strands = min(region.tile.blocks, kStrands);
+    const auto for_each_chosen = [&](auto body) {
+#pragma unroll 1
+      for (uint64_t rest = chosen; rest; rest &= rest - 1) {
+        const int index = __ffsll(rest) - 1;
+        const StrandMask row = index & 2 ? row_masks[1] : row_masks[0], col = col_mask(region.col_of(index));
+        body(index, row && col ? row & col : ~0u >> (kStrands - strands));
+      }
     };
-    const int laps = ceil_div(region.tile.blocks, 32);
-    const int block_cost = region.job.a.col_stride > 1 && region.job.b.col_stride > 1 ? kStridedCost : 1;
-    uint32_t dot_cost = 0;
-    for (uint64_t rest = chosen; rest; rest &= rest - 1) {
-      dot_cost +=
-          kDotStartCost + block_cost * min(min(__popc(mask_of_first(rest)) * laps, region.tile.blocks), 1 << 18);
-    }
-    if (region.any(__reduce_add_sync(kWholeWarp, dot_cost) / kSlabsCost > region.tile.blocks)) {
-      return all_at_once(region, chosen, acc);
-    }
-    while (const uint32_t lanes = __ballot_sync(kWholeWarp, chosen != 0)) {
-      const int owner = __ffs(lanes) - 1, index = __shfl_sync(kWholeWarp, __ffsll(chosen) - 1, owner);
-      const BlockMask mask = __shfl_sync(kWholeWarp, mask_of_first(chosen), owner);
-      const Line col = region.col(region.col_of(index, owner));
-      const float sum = dot(region.row(region.row_of(index, owner)), col, region.k(), col.exists ? mask : 0, laps);
-      const int own_index = owner == threadIdx.x % 32 ? index : -1;
+    TaskList& list = *static_cast<TaskList*>(region.scratch[1]);
+    int own_count = 0;
+    for_each_chosen([&](int, StrandMask mask) { own_count += __popc(mask); });
+    region.meet();
+    if (region.thread() == 0) list.count = 0;
+    region.meet();
+    Task* const own_tasks = list.tasks + atomicAdd(&list.count, own_count);
+    region.meet();
+    const int count = list.count;
+    if (region.any(count > most_dot_products(region.job) * strands)) return all_at_once(region, chosen, acc);
+
+    Task* task = own_tasks;
+    for_each_chosen([&](int index, StrandMask mask) {
+      for (; mask; mask &= mask - 1) {
+        *task++ = {{uint8_t(region.row_of(index)), uint8_t(region.col_of(index)), uint8_t(__ffs(mask) - 1)}};
+      }
+    });
+    region.meet();
+#pragma unroll 1
+    for (int i = region.thread(); i < count; i += kRegionThreads) list.tasks[i].sum = sum_strand(region, list.tasks[i]);
+    region.meet();
+    task = own_tasks;
+    for_each_chosen([&](int index, StrandMask mask) {
+      float total = 0.0f;
+      for (; mask; mask &= mask - 1) total += task++->sum;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) acc[i] = i == own_index ? sum : acc[i];
-      if (own_index >= 0) chosen &= chosen - 1;
-    }
-    region.meet();  // the masks lie in scratch memory
+      for (int i = 0; i < kCount; ++i) acc[i] = i == index ? total : acc[i];
+    });
+    region.meet();
   }
 
  private:
-  // By a whole warp. Its lanes take the blocks of `mask` in turn.
-  static __device__ __forceinline__ float dot(const Line& row, const Line& col, int64_t k, BlockMask mask, int laps) {
+  static __device__ __forceinline__ float sum_strand(const Region<kCols>& region, Task task) {
     constexpr int kAtOnce = 32;
-    const int per_lap = __popc(mask);
-    float total = 0.0f;
+    const Line row = region.row(task.row), col = region.col(task.col);
+    const int64_t end = col.exists ? region.k() : 0;
+    float sum = 0.0f;
 #pragma unroll 1
-    for (int item = threadIdx.x % 32; item / 32 * 32 < per_lap * laps; item += 32) {
-      const int64_t first = int64_t{item / per_lap * 32 + int(__fns(mask, 0, item % per_lap + 1))} * kBlockK;
+    for (int64_t first = task.strand * kBlockK; first < end; first = next_in_strand(first, kAtOnce)) {
       const float *a = row.data + first * row.stride, *b = col.data + first * col.stride;
-      int remaining = max(min(k - first, int64_t{kBlockK}), int64_t{0});
-      float sum = 0.0f;
-#pragma unroll 1
-      for (int part = 0; part < kBlockK / kAtOnce; ++part, remaining -= kAtOnce) {
-        float x[kAtOnce], y[kAtOnce];
+      const int valid = min(end - first, int64_t{kAtOnce});
+      float x[kAtOnce], y[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i, a += row.stride, b += col.stride) {
-          x[i] = load_if(i < remaining, a), y[i] = load_if(i < remaining, b);
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) sum = fmaf(x[i], y[i], sum);
+      for (int i = 0; i < kAtOnce; ++i, a += row.stride, b += col.stride) {
+        x[i] = load_if(i < valid, a), y[i] = load_if(i < valid, b);
       }
 #pragma unroll
-      for (int lane = 0; lane < 32; ++lane) total += __shfl_sync(kWholeWarp, sum, lane);
+      for (int i = 0; i < kAtOnce; ++i) sum = fmaf(x[i], y[i], sum);
     }
-    return total;
+    return sum;
+  }
+
+  static __device__ int64_t next_in_strand(int64_t k, int step) {
+    return k + step + ((k + step) % kBlockK ? 0 : (kStrands - 1) * kBlockK);
   }
 
   // A thread's share of copying kLines lines into slabs. Lanes run along the operand's dense axis.
@@ -95,7 +122,7 @@ class Repair {
    public:
     template <typename LineOf>
     __device__ __forceinline__ SlabCopy(const Operand& operand, int first_line, LineOf line_of)
-        : step_(kSlabK * operand.col_stride) {
+        : stride_(operand.col_stride) {
       const bool col_dense = is_col_dense(operand.layout);
       const int thread = Region<kCols>::thread(), line = col_dense ? thread % kLines : thread / kSlabK;
       const int line_step = col_dense ? 0 : kRegionThreads / kSlabK;
@@ -109,18 +136,17 @@ class Repair {
       }
     }
 
-    // Starts on the next slab, of which `valid` values of K exist.
-    __device__ __forceinline__ void start(float* slab, int valid) {
+    // Starts on the slab at `first`, of which `valid` values of K exist.
+    __device__ __forceinline__ void start(float* slab, int64_t first, int valid) const {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        cp_async<4>(slab + target_ + i * target_step_, sources_[i], k_ + i * k_step_ < valid ? 4 : 0);
-        sources_[i] += step_;
+        cp_async<4>(slab + target_ + i * target_step_, sources_[i] + first * stride_, k_ + i * k_step_ < valid ? 4 : 0);
       }
     }
 
    private:
     const float* sources_[kCopies];
-    const int64_t step_;
+    const int64_t stride_;
     int k_, k_step_, target_, target_step_;
   };
 
@@ -130,12 +156,11 @@ class Repair {
     SlabCopy<kRegionRows> rows(region.job.a, 0, [&](int i) { return region.row(i); });
     SlabCopy<kCols> cols(region.job.b, kRegionRows, [&](int i) { return region.col(i); });
     float *slab = static_cast<float*>(region.scratch[0]), *next = static_cast<float*>(region.scratch[1]);
-    int64_t unfetched = region.k();
-    const auto fetch = [&] {
-      const int valid = min(unfetched, int64_t{kSlabK});
-      rows.start(next, valid), cols.start(next, valid);
+    const int64_t end = region.k();
+    const auto fetch = [&](int64_t first) {
+      const int valid = min(end - first, int64_t{kSlabK});
+      rows.start(next, first, valid), cols.start(next, first, valid);
       cp_async_commit();
-      unfetched -= kSlabK;
     };
     // Shared memory serves neighbouring lanes that read the same words at once, so bits 0 and 3 of a lane change
     // places.
@@ -145,17 +170,18 @@ class Repair {
     const int col = kRegionRows + row % 2 * 8 + region.col_of(0, worker_for(lane));
 #pragma unroll
     for (int i = 0; i < kCount; ++i) acc[i] = chosen >> i & 1 ? 0.0f : acc[i];
-    fetch();
+    fetch(0);
 #pragma unroll 1
-    for (int block = 0; block < region.tile.blocks; ++block) {
+    for (int strand = 0; strand < min(region.tile.blocks, kStrands); ++strand) {
       float even_row[kCount / 2] = {}, odd_row[kCount / 2] = {};
 #pragma unroll 1
-      for (int step = 0; step < kBlockK / kSlabK; ++step) {
+      for (int64_t first = strand * kBlockK; first < end;) {
         cp_async_wait<0>();
         region.meet();
         float* const used = slab;
         slab = next, next = used;
-        fetch();
+        first = next_in_strand(first, kSlabK);
+        fetch(first < end ? first : (strand + 1) * kBlockK);
 #pragma unroll
         for (int k = 0; k < kSlabK; ++k) {
           const float* lines = slab + k * kPitch;
