@@ -8,17 +8,18 @@
 namespace fusedops {
 
 enum class Family : int32_t {
-  kHopper,         // wgmma on float16, bfloat16 or TF32 operands as they lie
-  kHopperSplit,    // wgmma on float32 operands split into pairs of float16
-  kPortableHalf,   // mma.sync on float16 or bfloat16
-  kPortableTf32,   // mma.sync on TF32
-  kPortableSplit,  // mma.sync on float32 operands split into pairs of float16
-  kPortableFloat,  // float32 multiply-adds
-  kSmallHalf,      // mma.sync, in a kernel that is as short as can be
-  kSmallFloat,     // float32 multiply-adds, likewise
-  kPortableThin,   // multiply-adds on any dtype, by a few threads for each output element
-  kHopperInteger,  // wgmma on int4 or int8 weights, decoded in registers
-  kHopperFp8,      // wgmma on e4m3 operands with group scales
+  kHopper,          // wgmma on float16, bfloat16 or TF32 operands as they lie
+  kHopperNarrowed,  // wgmma on float16 copies of TF32 operands
+  kHopperSplit,     // wgmma on float32 operands split into pairs of float16
+  kPortableHalf,    // mma.sync on float16 or bfloat16
+  kPortableTf32,    // mma.sync on TF32
+  kPortableSplit,   // mma.sync on float32 operands split into pairs of float16
+  kPortableFloat,   // float32 multiply-adds
+  kSmallHalf,       // mma.sync, in a kernel that is as short as can be
+  kSmallFloat,      // float32 multiply-adds, likewise
+  kPortableThin,    // multiply-adds on any dtype, by a few threads for each output element
+  kHopperInteger,   // wgmma on int4 or int8 weights, decoded in registers
+  kHopperFp8,       // wgmma on e4m3 operands with group scales
 };
 
 // The instructions that a kernel is written in. Its value is the compute capability that introduced them.
@@ -30,6 +31,7 @@ enum class Architecture : int32_t {
 constexpr Architecture architecture_of(Family family) {
   switch (family) {
     case Family::kHopper:
+    case Family::kHopperNarrowed:
     case Family::kHopperSplit:
     case Family::kHopperInteger:
     case Family::kHopperFp8:
@@ -70,6 +72,9 @@ constexpr bool is_split(const KernelSpec& spec) {
   return spec.family == Family::kHopperSplit || spec.family == Family::kPortableSplit;
 }
 
+// Such a kernel reads both operands as a pass of their own has converted them.
+constexpr bool is_narrowed(const KernelSpec& spec) { return spec.family == Family::kHopperNarrowed; }
+
 // Such a kernel takes only plain products, and its grid is the tiles.
 constexpr bool is_small(const KernelSpec& spec) {
   return spec.family == Family::kSmallHalf || spec.family == Family::kSmallFloat;
@@ -105,7 +110,7 @@ constexpr bool reads_unaligned(const KernelSpec& spec) { return !uses_tma(spec) 
 
 // Whether the kernel has two spare warps that can read an unaligned A operand (hopper/copier.cuh).
 constexpr bool has_copiers(const KernelSpec& spec) {
-  return uses_tma(spec) && !is_quantized(spec) && spec.consumers == 2 && !spec.pingpong;
+  return uses_tma(spec) && !is_quantized(spec) && !is_narrowed(spec) && spec.consumers == 2 && !spec.pingpong;
 }
 
 struct Card {
@@ -129,7 +134,8 @@ struct Plan {
 
 // Whether a thread block that keeps to one column of tiles can keep its `blocks` of B in shared memory.
 constexpr bool b_may_stay(const KernelSpec& spec, const Plan& plan, int64_t blocks, bool one_b_matrix) {
-  return !is_quantized(spec) && blocks <= spec.stages && one_b_matrix && !plan.stream && plan.slices * plan.split == 1;
+  return !is_quantized(spec) && !is_narrowed(spec) && blocks <= spec.stages && one_b_matrix && !plan.stream &&
+         plan.slices * plan.split == 1;
 }
 
 }  // namespace fusedops

@@ -66,6 +66,7 @@ Status with_kernel(int kernel, Body body) {
 Status run_kernels(const Launch& launch, Job& job);
 
 Status launch_hopper(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_hopper_narrowed(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_hopper_split(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_half(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_tf32(const Launch& launch, const Job& job, const Plan& plan);

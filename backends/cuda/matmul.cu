@@ -16,6 +16,8 @@ Status launch_product(const Launch& launch, const Job& job, const Plan& plan) {
 #ifdef FUSEDOPS_HOPPER
     case Family::kHopper:
       return launch_hopper(launch, job, plan);
+    case Family::kHopperNarrowed:
+      return launch_hopper_narrowed(launch, job, plan);
     case Family::kHopperSplit:
       return launch_hopper_split(launch, job, plan);
 #endif

@@ -9,3 +9,4 @@
 {"hopper_64x64_solo", Family::kHopper, 64, 64, 128, 6, 1, false, 2},
 {"hopper_64x32_solo", Family::kHopper, 64, 32, 128, 8, 1, false, 1},
 {"hopper_64x16_solo", Family::kHopper, 64, 16, 128, 11, 1, false, 0},
+{"hopper_narrowed_128x256", Family::kHopperNarrowed, 128, 256, 256, 4, 2, false, 2},

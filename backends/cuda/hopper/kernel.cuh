@@ -99,17 +99,22 @@ __device__ __forceinline__ void load_operands(const Params<Mainloop>& params, Sh
       griddepcontrol_wait();
       if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(&shared.started));
     }
-    __builtin_assume(tile.blocks > 0);
+    const auto fill_stages = [&](auto& from, int blocks) {
+      __builtin_assume(blocks > 0);
 #pragma unroll 1
-    for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
-      fill.a = shared_address(ring.a());
-      fill.b = shared_address(ring.b(block));
-      fill.scales = shared_address(shared.scales + ring.b_stage(block));
-      fill.barrier = ring.full();
-      ring.wait_empty();
-      producer.fill(fill);
-      __syncwarp();  // a lane with nothing to copy must not fall a round of the ring behind
-    }
+      for (int block = 0; block < blocks; ++block, ring.advance()) {
+        fill.a = shared_address(ring.a());
+        fill.b = shared_address(ring.b(block));
+        fill.scales = shared_address(shared.scales + ring.b_stage(block));
+        fill.barrier = ring.full();
+        ring.wait_empty();
+        from.fill(fill);
+        __syncwarp();  // a lane with nothing to copy must not fall a round of the ring behind
+      }
+    };
+    fill_stages(producer, tile.blocks);
+    if constexpr (Mainloop::kMayRepeat)
+      Mainloop::repeat_if_asked(params.operands, params.job, shared, tile, count, fill_stages);
   });
   // Any earlier, and our loads would push what the next kernel prefetches out of L2.
   griddepcontrol_launch_dependents();

@@ -70,7 +70,7 @@ struct alignas(1024) Shared {
   TileNote notes[S::kTilesInFlight];
   uint64_t full[kMostStages], empty[kMostStages];
   uint64_t vectors_full[S::kTilesInFlight], vectors_empty[S::kTilesInFlight];
-  uint64_t turn[2];  // ping-pong: whose products come next
+  uint64_t turn[2];  // whose products come next; or that a tile's verdict is in
   uint64_t started;  // the previous kernel has ended
 };
 
@@ -110,6 +110,8 @@ struct MainloopDefaults {
   static constexpr bool kLoadsEarly = false;
   // Every lane releases a stage, not one for its warp, so that racecheck can see that its reads are over.
   static constexpr bool kEveryLaneReleases = false;
+  // After a tile's blocks, the producer calls repeat_if_asked(), which may fill more stages.
+  static constexpr bool kMayRepeat = false;
 };
 
 // A consumer's end of the ring.

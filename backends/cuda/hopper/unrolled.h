@@ -42,6 +42,8 @@ inline constexpr Unrolled kUnrolled[] = {{Activation::kPRelu, Store::kBulk},
                                          {Activation::kSigmoid, Store::kBulk},
                                          {Activation::kGelu, Store::kBulk},
                                          {Activation::kGelu, Store::kBulk, false, true},
+                                         {Activation::kGeluTanh, Store::kBulk},
+                                         {Activation::kGeluTanh, Store::kBulk, false, true},
                                          {Activation::kSilu, Store::kBulk, false, false, true},
                                          {Activation::kSilu, Store::kBulk, false, true, true},
                                          {Activation::kSilu, Store::kTransposed, true, false, false, true}};
@@ -58,6 +60,7 @@ constexpr EpilogueNeeds needs_of(Family family) {
   switch (family) {
     case Family::kHopper:
       return {true, true, false, false};
+    case Family::kHopperNarrowed:
     case Family::kHopperSplit:
       return {false, true, false, true};
     default:  // packed weights
@@ -75,11 +78,12 @@ constexpr bool has_unrolled(const Unrolled& form, const KernelSpec& spec, int ou
   if (form.store == Store::kCopied && spec.consumers > 2) return false;  // too few registers are left
   if (form.vectors_along_rows) return spec.cols == 128 && (spec.pingpong || needs.on_coop);
   if (form.activation == Activation::kPRelu && !form.saves_preactivation) return true;
-  const bool long_formula = out_bytes == 4 && (form.activation == Activation::kGelu || form.gated);
+  const bool is_long = form.activation == Activation::kGelu || form.activation == Activation::kGeluTanh || form.gated;
+  if (is_long && out_bytes == 4 && needs.half_results) return false;
   const bool may_be_coop =
       needs.on_coop || (spec.cols == 256 && (form.activation == Activation::kPRelu || !form.saves_preactivation));
   return spec.consumers == 2 && spec.cols >= 128 && (spec.pingpong || may_be_coop) &&
-         (out_bytes == 2 || spec.cols == 128) && !long_formula;
+         (out_bytes == 2 || spec.cols == 128);
 }
 
 // The index of the form that serves an output with this layout and this many rows, or -1.

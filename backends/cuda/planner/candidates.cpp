@@ -22,6 +22,7 @@ bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   if (spec.family == Family::kPortableFloat) return is_float;
   if (spec.family == Family::kPortableThin) return s.kind == Kind::kPlain && std::min(s.m, s.n) <= kMaxThinSide;
   if (std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
+  if (is_narrowed(spec)) return s.tf32 && s.kind == Kind::kPlain;
   if (is_small(spec)) {
     const bool fits_grid = s.m <= kMaxGridSide * spec.rows && s.n <= kMaxGridSide * spec.cols;
     if (is_float && spec.consumers == 1 && s.k > kMaxOneWarpK) return false;
@@ -69,6 +70,7 @@ std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& car
 
 bool may_multicast(const Mapping& whole) {
   if (whole.spec.family == Family::kHopperSplit) return false;  // its limit is arithmetic
+  if (is_narrowed(whole.spec)) return false;                    // one tile of a pair might be repeated alone
   return uses_tma(whole.spec) && whole.spec.consumers > 1 && !whole.signature.grouped() &&
          whole.rows > whole.spec.rows && !whole.b_stays();
 }

@@ -96,9 +96,9 @@ class KernelModel {
     return uses_tma(spec) ? blocks_per_sm(spec) : std::clamp(card.shared_kb / kilobytes, 1, blocks_per_sm(spec));
   }
 
-  // The share of an operand's bytes that quantising leaves.
+  // The share of an operand's bytes that quantising or narrowing leaves.
   double packing(bool is_b) const {
-    if (s.kind == Kind::kFp8) return 0.5;
+    if (s.kind == Kind::kFp8 || is_narrowed(spec)) return 0.5;
     return is_b || !s.quantized() ? 1 : s.kind == Kind::kInt4 ? 0.25 : 0.5;
   }
 
@@ -209,6 +209,7 @@ class KernelModel {
     }
     if (time > 0) time += c.pass_start;
     if (m.presplit_bytes()) time += c.pass_start + pass(m.presplit_bytes(), c.presplit_gb_s);
+    if (m.narrowed_bytes()) time += c.pass_start + pass(m.narrowed_bytes(), c.narrow_gb_s);
     if (s.has_offsets()) time += c.pass_start + c.group_ns * s.batch / 1000;
     if (s.kind == Kind::kFp8) time += c.pass_start + pass(2.0 * s.m * s.k, c.quantize_gb_s);
     return time;

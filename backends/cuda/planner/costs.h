@@ -56,7 +56,7 @@ struct ArchitectureCosts {
   double fixup_start, fixup_gb_s;        // stream-K's
   double pass_start, slice, slice_gb_s;  // of a further launch; for each slice that it joins; at which it does
   // Passes before the product
-  double repack_gb_s, transpose_gb_s, presplit_gb_s, quantize_gb_s;
+  double repack_gb_s, transpose_gb_s, presplit_gb_s, narrow_gb_s, quantize_gb_s;
   double transposed_row_bytes;  // that a transposed copy's row costs on top of its own
   double group_ns;              // to list the tiles of each group
   // Powers of the norm that combines two times which overlap in part: 1 adds them, and infinity takes the greater.

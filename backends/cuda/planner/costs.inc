@@ -3,6 +3,8 @@
 .kernels = {
     {.prefix = "hopper", .unit = &CardRates::half,
      .share = 5. / 4, .operand_gb_s = 137.0, .start = 1.9, .stage = 0.0022, .epilogue_ns = 0.0432},
+    {.prefix = "hopper_narrowed", .unit = &CardRates::half,
+     .share = 5. / 4, .operand_gb_s = 274.0, .start = 1.9, .stage = 0.0022, .epilogue_ns = 0.0532},
     {.prefix = "hopper_split", .unit = &CardRates::half,
      .share = 5. / 12, .operand_gb_s = 549.0, .start = 2.68, .stage = 0.668, .epilogue_ns = 0.091},
     {.prefix = "hopper_quantized_integer", .unit = &CardRates::half,
@@ -106,6 +108,7 @@
     .repack_gb_s = 1940.0,
     .transpose_gb_s = 1450.0,
     .presplit_gb_s = 1520.0,
+    .narrow_gb_s = 950.0,
     .quantize_gb_s = 1790.0,
     .transposed_row_bytes = 7.45,
     .group_ns = 2.28,

@@ -71,12 +71,22 @@ struct Mapping {
   double presplit_bytes() const {
     return is_split(spec) ? b_count / (1 + signature.gated()) * col_tiles * blocks * spec.cols * 260 : 0;
   }
+  double narrowed_bytes() const {
+    const auto of = [&](bool is_b) {
+      const double extent = is_b ? cols : rows;
+      const double copy = is_col_dense(layout_as_read(is_b)) ? signature.k * repacked_pitch(2 * extent)
+                                                             : extent * repacked_pitch(2 * signature.k);
+      return (is_b ? b_count : a_count) * (copy + 16 * std::ceil(extent / 256) * 256);
+    };
+    return is_narrowed(spec) ? of(false) + of(true) : 0;
+  }
   double slice_bytes() const { return plan.slices > 1 ? plan.slices * batch * rows * std::ceil(cols / 4) * 16 : 0; }
   double stream_bytes(const Card& card) const {
     return plan.stream * card.multiprocessors * blocks_per_sm(spec) * (spec.rows * spec.cols * 4.0 + 128);
   }
   double scratch_bytes(const Card& card) const {
-    return repacked_bytes(false) + repacked_bytes(true) + presplit_bytes() + slice_bytes() + stream_bytes(card);
+    return repacked_bytes(false) + repacked_bytes(true) + presplit_bytes() + narrowed_bytes() + slice_bytes() +
+           stream_bytes(card);
   }
 };
 
