@@ -56,23 +56,27 @@ __device__ __forceinline__ float hyperbolic_tangent(float z) {
   }
 }
 
-// The standard normal distribution function.
+// The coefficients run from the highest power down.
+template <typename... Floats>
+__device__ __forceinline__ float polynomial(float x, float sum, Floats... coefficients) {
+  ((sum = fmaf(sum, x, coefficients)), ...);
+  return sum;
+}
+
+// The standard normal distribution function, from minimax fits of log2(cdf(-x)) that keep falling past their end at 6.
+// The tail is within 2^-17 of itself; in float32 (tools/fit_normal_cdf.py), within about (1 + x^2) * 2^-22 too.
 template <typename Result = float>
 __device__ __forceinline__ float normal_cdf(float z) {
+  float exponent;
   if constexpr (sizeof(Result) == 2) {
-    // A minimax fit of log2(cdf(-x)): the tail is within 2^-17 of itself up to x = 6, and keeps falling after that.
-    const float x = fabsf(z);
-    float exponent = fmaf(x, -1.79376627e-6f, 6.07259135e-5f);
-    exponent = fmaf(exponent, x, -9.23184096e-4f);
-    exponent = fmaf(exponent, x, 8.47684219e-3f);
-    exponent = fmaf(exponent, x, -5.38909324e-2f);
-    exponent = fmaf(exponent, x, -0.458541602f);
-    exponent = fmaf(exponent, x, -1.15121436f);
-    const float tail = hardware_exp2(fmaf(exponent, x, -1.0f));
-    return z > 0.0f ? 1.0f - tail : tail;
+    exponent = polynomial(fabsf(z), -1.79376627e-6f, 6.07259135e-5f, -9.23184096e-4f, 8.47684219e-3f, -5.38909324e-2f,
+                          -0.458541602f, -1.15121436f, -1.0f);
   } else {
-    return 0.5f * erfcf(-0.70710678f * z);
+    exponent = polynomial(fabsf(z), -2.16448797e-8f, 6.74245996e-7f, -8.9878431e-6f, 6.49566646e-5f, -2.40374429e-4f,
+                          -8.02240247e-5f, 7.0422492e-3f, -5.25027476e-2f, -0.45920223f, -1.151106f, -1.0f);
   }
+  const float tail = hardware_exp2(exponent);
+  return z > 0.0f ? 1.0f - tail : tail;
 }
 
 // GELU's tanh approximation is z * sigmoid(z * (kGeluLinear + kGeluCubic * z^2)).
@@ -95,7 +99,7 @@ __device__ __forceinline__ float activate(float z, float slope) {
   return z;
 }
 
-// grad * activation'(z). `saved` is the output for ReLU, tanh and sigmoid, and z for the others.
+// grad * activation'(z). `saved` is z or the output, by needs_preactivation().
 template <Activation kActivation, typename Result = float>
 __device__ __forceinline__ float backpropagate(float grad, float saved, float slope) {
   if constexpr (kActivation == Activation::kPRelu) return saved > 0.0f ? grad : slope * grad;

@@ -132,6 +132,15 @@ def test_tails_keep_their_relative_accuracy(any_device, activation, z):
     assert_within(ops.matmul(a, b, activation=activation), expected, expected.abs() * 2**-21)
 
 
+def test_gelu_is_as_accurate_as_its_argument(any_device):
+    """Below 0, an error in z grows by up to 1 + z^2. Below -6 the result is under 2^-27, and need only be small."""
+    a, b = column((torch.arange(-2560, 2560) / 256).tolist(), any_device)
+    z = a.cpu().double()
+    expected = z * torch.special.log_ndtr(z).exp()
+    bound = expected.abs() * 2**-21 * (1 + z.clamp(max=0) ** 2) + 2**-28 * (z < -6)
+    assert_within(ops.matmul(a, b, activation="gelu"), expected, bound)
+
+
 def test_sigmoid_reaches_float16_subnormals(any_device):
     assert ops.matmul_sigmoid(*column([-12], any_device, torch.float16)).item() == pytest.approx(6.14e-6, abs=6e-8)
 
