@@ -5,6 +5,12 @@
 
 namespace fusedops {
 
+// Whether its gradient needs z. The others' follow from their output.
+constexpr bool needs_preactivation(Activation activation) {
+  return activation != Activation::kNone && activation != Activation::kRelu && activation != Activation::kTanh &&
+         activation != Activation::kSigmoid;
+}
+
 // Where a sum over all batches and rows goes. It is taken in float32, in a fixed order, and rounded once.
 struct ColumnSums {
   void* data;  // n adjacent values; null when the sum is not wanted
@@ -20,7 +26,7 @@ struct ActivationBackwardProblem {
   float slope;   // PReLU's slope where `alpha` is absent
   Vector alpha;  // its batch_stride is ignored
   Matrix grad;
-  // Has the dtype of `grad`. The output for kRelu, kTanh and kSigmoid; absent for kNone; z for the others.
+  // Has the dtype of `grad`. z or the output, by needs_preactivation(); absent for kNone.
   Matrix saved;
   Matrix dz;  // absent when not wanted; the dtype of `grad`, or any dtype if that is float32
   ColumnSums dbias, dalpha;

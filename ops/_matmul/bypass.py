@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import compat
-from .._core.activations import ACTIVATIONS, NEEDS_PREACTIVATION
+from .._core.activations import ACTIVATIONS
 from .._core.autocast import cast_operand, cast_term
 from .._core.checks import FLOAT_DTYPES
 from .._core.compat import allows_tf32, needs_no_dispatch
@@ -76,7 +76,7 @@ def _with_autocast_or_autograd(op: str, a: Any, b: Any, bias: Any, alpha: Any, *
     if not (needs_autograd(b, a, bias, alpha) and (record := versioned.record()) and WHOLE_PASS.find(op, a.device)):
         return None
     activation, out_dtype, slope, form = options
-    epilogue = (ACTIVATIONS[activation], slope, out_dtype is _FLOAT32, activation in NEEDS_PREACTIVATION)
+    epilogue = (ACTIVATIONS[activation], slope, out_dtype is _FLOAT32)
     return record(a, b.t() if form == "linear" else b, bias, alpha, *epilogue, op, WHOLE_PASS.namespace)
 
 

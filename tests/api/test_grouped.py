@@ -13,11 +13,12 @@ from llm_support import (
 
 import ops
 from ops import planner
-from ops._core.activations import activate
+from ops._core.activations import ACTIVATIONS, activate
 from ops._matmul import groups
 from ops._matmul.accuracy import assert_within
 from ops._matmul.cases import LAYOUTS, lay_out
 
+NAMED_ACTIVATIONS = [None, *(name for name in ACTIVATIONS if name not in ("none", "prelu"))]
 ROWS = 300
 OFFSETS = {
     "ragged": [1, 130, 137, 300],
@@ -84,7 +85,7 @@ def test_offsets(make, offsets, dtype):
     check(make(ROWS, 45, dtype=dtype), make(4, 45, 67, dtype=dtype), offsets)
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid"])
+@pytest.mark.parametrize("activation", NAMED_ACTIVATIONS)
 def test_epilogues(make, activation):
     a, (b, b_up), offsets = make(ROWS, 72), make(4, 72, 272).chunk(2, -1), OFFSETS["out of order"]
     check(a, b, offsets, make(136, dtype=torch.float32), activation=activation, out_dtype=torch.float32)
@@ -136,7 +137,7 @@ def test_gradients(make, offsets, dtype):
         )
 
 
-@pytest.mark.parametrize("activation", [None, "silu", "tanh"])
+@pytest.mark.parametrize("activation", NAMED_ACTIVATIONS)
 def test_gradients_of_a_gated_and_gathered_product(make, activation):
     offsets, row_index = OFFSETS["out of order"], torch.randint(-2, 62, (ROWS,))
 

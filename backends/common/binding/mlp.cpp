@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 
+#include "../backward_abi.h"
 #include "../mlp_abi.h"
 #include "lists.h"
 #include "matmul.h"
@@ -20,11 +21,6 @@ Matrix matrix_of(const Tensor& tensor) {
 
 Tensor new_matrix(const Call& call, int64_t rows, int64_t cols, DType dtype) {
   return call.empty({rows, cols}, {cols, 1}, dtype);
-}
-
-bool needs_preactivation(Activation activation) {
-  return activation != Activation::kNone && activation != Activation::kRelu && activation != Activation::kTanh &&
-         activation != Activation::kSigmoid;
 }
 
 // False if the layers are too large for this card. Throws for any other failure.

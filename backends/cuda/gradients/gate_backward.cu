@@ -1,5 +1,6 @@
 // Both gradients of activation(z) * up, in one pass over memory.
 #include "../../common/activations.cuh"
+#include "../../common/backward_abi.h"
 #include "../../common/gradients_abi.h"
 #include "../../common/launch.cuh"
 #include "../../common/pack.cuh"
@@ -21,11 +22,10 @@ __global__ void __launch_bounds__(kThreads) gate_backward_kernel(GateBackwardPro
   float dz[kWidth], dup[kWidth];
   with_activation(problem.activation, [&](auto tag) {
     constexpr Activation kActivation = decltype(tag)::value;
-    constexpr bool kNeedsZ = kActivation == Activation::kGelu || kActivation == Activation::kSilu;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const float gate = activate<kActivation, T>(z[i], 0.0f);
-      dz[i] = backpropagate<kActivation, T>(grad[i] * up[i], kNeedsZ ? z[i] : gate, 0.0f);
+      dz[i] = backpropagate<kActivation, T>(grad[i] * up[i], needs_preactivation(kActivation) ? z[i] : gate, 0.0f);
       dup[i] = grad[i] * gate;
     }
   });

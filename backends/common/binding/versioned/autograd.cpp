@@ -3,6 +3,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "../../backward_abi.h"
 #include "versioned.h"
 
 namespace fusedops::versioned {
@@ -105,8 +106,7 @@ struct FusedMatmul : torch::autograd::Function<FusedMatmul> {
 
 // activation(a @ b + bias), with its node; None for what the binding refuses.
 OptionalTensor record(const Tensor& a, const Tensor& b, const OptionalTensor& bias, const OptionalTensor& alpha,
-                      int64_t activation, double slope, bool float32_out, bool keeps_z, std::string caller,
-                      std::string backend) {
+                      int64_t activation, double slope, bool float32_out, std::string caller, std::string backend) {
   for (const Tensor& tensor : {a, b, bias.value_or(a), alpha.value_or(a)}) {
     if (!is_plain(tensor)) return {};
   }
@@ -114,7 +114,7 @@ OptionalTensor record(const Tensor& a, const Tensor& b, const OptionalTensor& bi
   {
     const at::NoGradGuard no_grad;  // the dispatcher may resolve a lazy negation
     results = call_binding(backend + "::matmul", caller, a, b, bias, alpha, OptionalTensor(), activation, slope, 1.0,
-                           1.0, float32_out, false, allows_tf32(), keeps_z);
+                           1.0, float32_out, false, allows_tf32(), needs_preactivation(Activation(activation)));
   }
   if (results[0].isNone()) return {};
   const Call done{std::move(backend),    std::move(caller),    activation, slope,
