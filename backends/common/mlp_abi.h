@@ -40,14 +40,22 @@ struct MlpGradients {
   bool single_slope;
 };
 
+// A way to run the forward pass. kNone is a product for each layer.
+enum class MlpKernel : int32_t { kNone, kFewRows, kManyRows };
+
 }  // namespace fusedops
 
-// Whether one kernel is faster than a product for each layer.
-FUSEDOPS_EXPORT bool fusedops_mlp_wins(const fusedops::Mlp* mlp, bool allow_tf32, int32_t device);
+// The fastest way to run the forward pass on `x`.
+FUSEDOPS_EXPORT fusedops::MlpKernel fusedops_choose_mlp_kernel(const fusedops::Mlp* mlp, const fusedops::Matrix* x,
+                                                               bool allow_tf32, int32_t device);
 
-// `results` has an entry for each layer.
+// Whether the backward kernel is faster than each layer's own pass.
+FUSEDOPS_EXPORT bool fusedops_mlp_backward_wins(const fusedops::Mlp* mlp, bool allow_tf32, int32_t device);
+
+// `results` has an entry for each layer. kFewRows refuses all but dense rows of a limited length.
 FUSEDOPS_EXPORT fusedops::Status fusedops_mlp(const fusedops::Mlp* mlp, const fusedops::Matrix* x,
-                                              const fusedops::MlpResults* results, const fusedops::Context* context);
+                                              const fusedops::MlpResults* results, const fusedops::Context* context,
+                                              fusedops::MlpKernel kernel);
 
 // `gradients` has an entry for each layer. `dx` is a dense [m, k], or null.
 FUSEDOPS_EXPORT fusedops::Status fusedops_mlp_backward(const fusedops::Mlp* mlp, const fusedops::Matrix* grad,

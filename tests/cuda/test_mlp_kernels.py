@@ -1,6 +1,8 @@
 """The chain kernels. Each layer is held to the promises of a call of its own, on the input that the kernel gave it."""
 
 import random
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -19,13 +21,21 @@ SMOOTH = ["gelu", "gelu_tanh", "silu", "tanh", "sigmoid", None]
 ACTIVATIONS = ["prelu", "prelu1", -0.5, "relu", *SMOOTH]
 # Between them, these reach every kernel instance, with aligned and ragged widths and inputs wider than a tile.
 CHAINS = [(32, 32, 32), (3, 20, 17, 1), (64, 64, 64, 64), (139, 50, 33, 6), (144, 80, 40, 1), (128, 128, 97, 128)]
+KERNELS = ["chosen", "few_rows", "many_rows"]  # in the order of MlpKernel
+BOTH_KERNELS = pytest.mark.parametrize("forward_kernel", KERNELS[1:])
+
+
+@pytest.fixture
+def forward_kernel():
+    return "many_rows"
 
 
 @pytest.fixture(autouse=True)
-def _only_the_kernels(monkeypatch):
-    """The last argument forces a kernel where it would lose."""
-    for module in (operator, autograd):
-        monkeypatch.setattr(module.KERNEL, "run", lambda *arguments, run=module.KERNEL.run: run(*arguments, True))
+def _only_the_kernels(monkeypatch, forward_kernel):
+    """The last argument forces a kernel, even where another way would be faster."""
+    for module, forced in ((operator, KERNELS.index(forward_kernel)), (autograd, True)):
+        run = module.KERNEL.run
+        monkeypatch.setattr(module.KERNEL, "run", lambda *arguments, run=run, last=forced: run(*arguments, last))
         monkeypatch.setattr(module, "_one_by_one", lambda *_: pytest.fail("the layers ran one by one"))
 
 
@@ -59,7 +69,30 @@ def check_gradients(arguments):
     return found
 
 
+@pytest.mark.parametrize(
+    ("forward_kernel", "widths", "dtype", "rows", "expected"),
+    [
+        ("few_rows", (64, 64, 8), torch.float32, 50_000, ["mlp_few_rows"]),
+        ("many_rows", (64, 64, 8), torch.float32, 10, ["mlp_forward"]),
+        ("chosen", (144, 80, 40, 1), torch.bfloat16, 100, ["mlp_few_rows"]),
+        ("chosen", (32, 32, 32), torch.float32, 100, ["mlp_few_rows"]),
+        ("chosen", (400, 32, 1), torch.float16, 5000, ["mlp_forward"]),
+        ("chosen", (64, 64, 64, 8), torch.float32, 50_000, ["mlp_forward"]),
+        ("chosen", (128, 128, 128), torch.float32, 100, []),
+    ],
+)
+def test_the_kernel_that_runs(widths, dtype, rows, expected):
+    arguments = make_chain(widths, [None] * (len(widths) - 1), dtype, "cuda", (rows,))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        out = ops.mlp(*arguments)
+        torch.cuda.synchronize()
+    names = " ".join(event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    assert re.findall("mlp_forward|mlp_few_rows", names) == expected
+    assert relative_error(out, in_torch(*in_float64(*arguments))) < 8 * torch.finfo(dtype).eps
+
+
 @pytest.mark.sanitizer
+@BOTH_KERNELS
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("widths", CHAINS)
 def test_small_pass(widths, dtype):
@@ -69,6 +102,15 @@ def test_small_pass(widths, dtype):
         x[5] = torch.arange(widths[0], device="cuda") == 1  # float32 computes such a row again
         check_layers(x, *rest)
     check_gradients((x, *rest))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("forward_kernel", ["few_rows"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("spare", [0, 2, 3, 125])
+def test_the_longest_of_few_rows(spare, dtype):
+    widths = (1024 // dtype.itemsize - spare, 128, 128, 3)
+    check_layers(*make_chain(widths, ["prelu", "gelu", None], dtype, "cuda", (21,)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -83,10 +125,10 @@ def test_many_turns_for_each_warp(widths, dtype):
     assert all(map(torch.equal, first, second))
 
 
-def _stored_oddly(rng, tensor):
+def _stored_oddly(rng, tensor, has_dense_rows=False):
     if not torch.is_tensor(tensor):
         return tensor
-    kind = rng.choice(["dense", "dense", "transposed", "offset", "padded", "strided"])
+    kind = rng.choice(["dense", "offset", "padded", *([] if has_dense_rows else ["dense", "transposed", "strided"])])
     if kind == "transposed":
         return tensor.t().contiguous().t()
     start, step = int(kind == "offset"), 2 if kind == "strided" else 1
@@ -95,15 +137,17 @@ def _stored_oddly(rng, tensor):
     return store[..., start : start + length : step].copy_(tensor)
 
 
+@BOTH_KERNELS
 @pytest.mark.parametrize("seed", range(30))
-def test_random_chains(seed):
+def test_random_chains(seed, forward_kernel):
     rng, dtype = random.Random(seed), DTYPES[seed % 3]
     widest = rng.choice([32, 64, 128])
     widths = [rng.randint(1, rng.choice([widest, 160])), *(rng.randint(1, widest) for _ in range(rng.randint(2, 8)))]
     rows = (rng.choice([1, 17, 64, 1000, 20_011]),)
+    stored = partial(_stored_oddly, rng, has_dense_rows=forward_kernel == "few_rows")
     x, *lists = make_chain(widths, rng.choices(ACTIVATIONS, k=len(widths) - 1), dtype, "cuda", rows)
     lists[1] = [rng.choice([bias, bias.float(), None]) for bias in lists[1]]
-    check_layers(_stored_oddly(rng, x), *([_stored_oddly(rng, value) for value in values] for values in lists))
+    check_layers(stored(x), *([stored(value) for value in values] for values in lists))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -121,15 +165,17 @@ def test_gradients_of_each_activation(activation, dtype):
 
 @pytest.mark.parametrize("width", [32, 64, 128])
 @pytest.mark.parametrize("harden", HARD)
+@BOTH_KERNELS
 def test_float32_keeps_its_bound(harden, width):
     a, b = torch.randn(200, width, device="cuda"), torch.randn(width, width, device="cuda")
     harden(a, b)
     identity, nothing = torch.eye(width, device="cuda"), [None, None]
-    check_layers(a, [b.t(), identity], nothing, nothing)
-    check_layers(a, [identity, b.t()], nothing, nothing)
+    check_layers(a, [b.t().contiguous(), identity], nothing, nothing)
+    check_layers(a, [identity, b.t().contiguous()], nothing, nothing)
 
 
 @pytest.mark.parametrize("width", [32, 64, 128])
+@BOTH_KERNELS
 def test_float32_error_on_data_of_one_sign(width):
     x, weight = torch.rand(500, width, device="cuda"), torch.rand(width, width, device="cuda")
     out = check_layers(x, [weight] * 2, [None] * 2, [None] * 2)[0]
@@ -137,6 +183,7 @@ def test_float32_error_on_data_of_one_sign(width):
 
 
 @pytest.mark.parametrize("width", [20, 64, 128])
+@BOTH_KERNELS
 def test_float32_selections_are_exact(width):
     x, weight = torch.randn(300, width, device="cuda", requires_grad=True), torch.randn(width, width, device="cuda")
     order, identity = torch.randperm(width, device="cuda"), torch.eye(width, device="cuda")
@@ -148,6 +195,7 @@ def test_float32_selections_are_exact(width):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("widths", CHAINS)
+@BOTH_KERNELS
 def test_special_values_and_rows_stay_apart(widths, dtype):
     x, *rest = make_chain(widths, ["relu", "prelu", "sigmoid"][-len(widths) + 1 :], dtype, "cuda", (100,))
     rest[0][1].abs_()  # so that infinities last
@@ -158,6 +206,18 @@ def test_special_values_and_rows_stay_apart(widths, dtype):
     check_layers(x, *rest)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "relu"])
+def test_every_half_value_is_activated_within_an_ulp(activation, dtype):
+    x = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)[:, None]
+    one = x.new_ones(1, 1)
+    expected = getattr(torch, activation)(x.double())
+    info = torch.finfo(dtype)
+    out = ops.mlp(x, [one, one], None, [None, activation]).double()
+    torch.testing.assert_close(out, expected, rtol=info.eps, atol=info.eps * info.tiny, equal_nan=True)
+
+
+@BOTH_KERNELS
 def test_a_graph_replays_on_new_values():
     x, *rest = make_chain((64, 64, 64, 8), ["prelu", "tanh", None], torch.bfloat16, "cuda", (500,))
     ops.mlp(x, *rest)

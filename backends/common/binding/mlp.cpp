@@ -77,9 +77,9 @@ Tensors one_by_one(const Mlp& chain, const Tensor& x, const Tensors& weights, co
 }
 
 // The result; or with `keep`, from the last layer to the first, each one's output and then its z if its gradient needs
-// that. Nothing if the operands do not fit. Tests force the kernel where separate products would be faster.
+// that. Nothing if the operands do not fit. Tests name a kernel where another way would be faster.
 Tensors mlp(const Tensor& x, const Tensors& weights, const OptionalTensors& biases, const OptionalTensors& alphas,
-            const List<int64_t>& activations, const List<double>& slopes, bool allow_tf32, bool keep, bool is_forced) {
+            const List<int64_t>& activations, const List<double>& slopes, bool allow_tf32, bool keep, int64_t forced) {
   std::optional<Mlp> chain = describe(x, weights, alphas, activations, slopes);
   if (!chain || biases.size() != weights.size() || x.size(1) != chain->layers[0].k) return {};
   for (int i = 0; i < chain->depth; ++i) {
@@ -88,8 +88,10 @@ Tensors mlp(const Tensor& x, const Tensors& weights, const OptionalTensors& bias
     chain->layers[i].bias = *bias;
   }
 
-  if (!is_forced && !fusedops_mlp_wins(&*chain, allow_tf32, x.device.index))
-    return one_by_one(*chain, x, weights, biases, alphas, allow_tf32, keep);
+  const Matrix input = matrix_of(x);
+  const MlpKernel kernel =
+      forced ? MlpKernel(forced) : fusedops_choose_mlp_kernel(&*chain, &input, allow_tf32, x.device.index);
+  if (kernel == MlpKernel::kNone) return one_by_one(*chain, x, weights, biases, alphas, allow_tf32, keep);
 
   const Call call(x.device);
   Tensors results;
@@ -100,8 +102,7 @@ Tensors mlp(const Tensor& x, const Tensors& weights, const OptionalTensors& bias
     targets[i].out = add_result();
     if (keep && needs_preactivation(layer.activation)) targets[i].preactivation = add_result();
   }
-  const Matrix input = matrix_of(x);
-  return ran(call, fusedops_mlp(&*chain, &input, targets, call.context())) ? std::move(results) : Tensors();
+  return ran(call, fusedops_mlp(&*chain, &input, targets, call.context(), kernel)) ? std::move(results) : Tensors();
 }
 
 // The wanted gradients, in the order of x and then each layer's weight, bias and alpha. A layer's input is given if its
@@ -113,7 +114,7 @@ Tensors mlp_backward(const Tensor& grad, const OptionalTensors& inputs, const Op
                      bool wants_x, bool allow_tf32, bool is_forced) {
   const std::optional<Mlp> chain = describe(grad, weights, alphas, activations, slopes);
   if (!chain || grad.size(1) != chain->layers[chain->depth - 1].n) return {};
-  if (!is_forced && !fusedops_mlp_wins(&*chain, allow_tf32, grad.device.index)) return {};
+  if (!is_forced && !fusedops_mlp_backward_wins(&*chain, allow_tf32, grad.device.index)) return {};
   for (const size_t size : {inputs.size(), saved.size(), bias_dtypes.size(), wants_alphas.size()}) {
     if (size != weights.size()) return {};
   }
@@ -158,7 +159,7 @@ Tensors mlp_backward(const Tensor& grad, const OptionalTensors& inputs, const Op
 
 FUSEDOPS_BIND(mlp,
               "(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] alphas, int[] activations, float[] slopes, "
-              "bool allow_tf32, bool keep, bool is_forced=False) -> Tensor[]");
+              "bool allow_tf32, bool keep, int forced=0) -> Tensor[]");
 FUSEDOPS_BIND(mlp_backward,
               "(Tensor grad, Tensor?[] inputs, Tensor?[] saved, Tensor[] weights, Tensor?[] alphas, int[] activations, "
               "float[] slopes, int[] bias_dtypes, bool[] wants_alphas, bool wants_x, bool allow_tf32, bool "

@@ -31,41 +31,60 @@ struct BackwardParams {
   Slopes slopes[kMaxMlpDepth];
 };
 
-// Adds a span's columns to 32 sums in shared memory.
+// Adds a span's columns to 16 sums in shared memory.
 __device__ __forceinline__ void add_column_sums(uint32_t sums, const Span<float>& span) {
-  float v[8];
-  unrolled<8>([&](int i) { v[i] = span[i / 2 * 4 + i % 2] + span[i / 2 * 4 + i % 2 + 2]; });
+  float v[4];
+  unrolled<4>([&](int i) { v[i] = span[i / 2 * 4 + i % 2] + span[i / 2 * 4 + i % 2 + 2]; });
   // A lane keeps the sum of one value and gives its partner the other, so each round halves the values.
-  unrolled<3>([&](int round) {
-    const int left = 4 >> round, partner = 4 * left;
+  unrolled<2>([&](int round) {
+    const int left = 2 >> round, partner = 8 * left;
     const bool keeps_second = lane_index() & partner;
-    unrolled<4>(left, [&](int i) {
+    unrolled<2>(left, [&](int i) {
       const float given = __shfl_xor_sync(kWholeWarp, keeps_second ? v[i] : v[i + left], partner);
       v[i] = (keeps_second ? v[i + left] : v[i]) + given;
     });
   });
-  shared_at<float>(sums + 4 * (lane_index() / 8 * 8 + col_of(0) + lane_index() / 4 % 2)) += v[0];
+  const float sum = v[0] + __shfl_xor_sync(kWholeWarp, v[0], 4);
+  if (lane_index() & 4) shared_at<float>(sums + 4 * (lane_index() / 16 * 8 + col_of(0) + lane_index() / 8 % 2)) += sum;
 }
 
-// Called, not unrolled into every span: the kernel waits for memory anyway.
-template <typename T>
-__device__ __noinline__ Span<float> through_activation(Span<float> grad, Activation activation, uint32_t saved_blocks,
-                                                       int s, uint32_t slopes, uint32_t dalpha) {
-  const Span<T> saved = read_span<T>(saved_blocks, s);
+template <Activation kActivation, typename T>
+__device__ __forceinline__ Span<float> through_activation(Span<float> grad, const Span<T>& saved,
+                                                          const Span<float>& slopes = {}) {
+  unrolled<kSpanValues>([&](int i) { grad[i] = backpropagate<kActivation, T>(grad[i], saved[i], slopes[i]); });
+  return grad;
+}
+
+template <Activation kActivation, typename T>
+__device__ __noinline__ Span<float> call_through_activation(Span<float> grad, Span<T> saved) {
+  return through_activation<kActivation>(grad, saved);
+}
+
+// Takes the first `spans` spans of a gradient back through a layer's activation. `dalpha` is 0 if its sums are
+// unwanted.
+template <typename T, int kSpans>
+__device__ __forceinline__ void through_activation(Tile<float, kSpans>& grad, const Tile<T, kSpans>& saved, int spans,
+                                                   Activation activation, uint32_t slopes, uint32_t dalpha) {
   with_activation(activation, [&](auto tag) {
     constexpr Activation kActivation = decltype(tag)::value;
-    Span<float> slope = {};
-    if constexpr (kActivation == Activation::kPRelu) {
-      if (dalpha) {
+    // The long ones are called, not unrolled into every span.
+    constexpr bool kIsLong =
+        kActivation == Activation::kGelu || kActivation == Activation::kGeluTanh || kActivation == Activation::kSilu;
+    unrolled<kSpans>(spans, [&](int s) {
+      Span<float>& span = grad.spans[s];
+      const Span<T>& z = saved.spans[s];
+      if (kActivation == Activation::kPRelu && dalpha) {
         Span<float> terms;
-        unrolled<16>([&](int i) { terms[i] = saved[i] > 0.0f ? 0.0f : grad[i] * saved[i]; });
+        unrolled<kSpanValues>([&](int i) { terms[i] = z[i] > 0.0f ? 0.0f : span[i] * z[i]; });
         add_column_sums(dalpha + 4 * s * kSpan, terms);
       }
-      slope = broadcast(slopes, s);
-    }
-    unrolled<16>([&](int i) { grad[i] = backpropagate<kActivation, T>(grad[i], saved[i], slope[i]); });
+      if constexpr (kIsLong) {
+        span = call_through_activation<kActivation>(span, z);
+      } else {
+        span = through_activation<kActivation>(span, z, broadcast(slopes, s));
+      }
+    });
   });
-  return grad;
 }
 
 template <typename S>
@@ -74,62 +93,56 @@ __global__ void __launch_bounds__(32 * S::kMostWarps, 1) mlp_backward(const __gr
   constexpr int kSpans = S::kSpans;
   const Chain& chain = params.chain;
   Worker<S> worker(chain);
-  const auto slopes = [&](int index) { return worker.rest() + index * S::kVectorBytes; };
-  const auto sums_of = [&](int warp) { return slopes(chain.depth) + 4 * warp * params.sum_count; };
+  const auto sums_of = [&](int warp) {
+    return worker.rest() + chain.depth * S::kVectorBytes + 4 * warp * params.sum_count;
+  };
   const uint32_t sums = sums_of(worker.warp);
 
   for (int i = lane_index(); i < params.sum_count; i += 32) shared_at<float>(sums + 4 * i) = 0.0f;
-  wait_and_launch_dependents();
-  if (worker.has_rows()) worker.load_input(params.grad, worker.rows());
-  worker.load_weights();
-#pragma unroll 1
-  for (int index = worker.warp; index < chain.depth; index += worker.warps()) {
-    worker.load_vector(slopes(index), params.slopes[index].alpha, params.layers[index].n, params.slopes[index].slope);
-  }
-  worker.finish_loading();
+  worker.start(params.grad, chain.depth, [&](int index) {
+    worker.load_vector(index, params.slopes[index].alpha, params.layers[index].n, params.slopes[index].slope);
+  });
 
+  Tile<T, kSpans> dz = {};  // which also holds what is read, on its way
+  Tile<float, kSpans> acc = {};
   while (worker.has_rows()) {
     const Rows rows = worker.rows();
     worker.advance();
     // The warp's input holds, in turn, the gradient, what each layer saved, and the next rows' gradient. Each is asked
-    // for as soon as the one before it has been read.
-    const auto load_from = [&](int index) {
-      __syncwarp();
-      while (index < chain.depth && params.layers[index].activation == Activation::kNone) ++index;
-      const bool is_saved = index < chain.depth;
-      if (!is_saved && !worker.has_rows()) return;
-      worker.load_input(is_saved ? params.layers[index].saved : params.grad, is_saved ? rows : worker.rows());
-    };
-    wait_for_blocks();
-    Tile<T, kSpans> dz = {};
-    read_tile(dz, worker.input(), spans_of(params.grad.cols));
-    Tile<float, kSpans> acc;
-    unrolled<kSpans>([&](int s) { unrolled<16>([&](int i) { acc.spans[s][i] = dz.spans[s][i]; }); });
-    load_from(0);
+    // for as soon as the one before it has been read. Step -1 reads the gradient.
 #pragma unroll 1
-    for (int p = 0;; ++p) {
+    for (int p = -1;; ++p) {
       if (p < chain.depth) {
-        const BackwardLayer& layer = params.layers[p];
+        const BackwardLayer& layer = params.layers[max(p, 0)];
         const int spans = spans_of(layer.n);
-        if (layer.activation != Activation::kNone) {
+        if (p < 0 || layer.activation != Activation::kNone) {
+          worker.read_input(dz, p < 0 ? params.grad : layer.saved, spans);
+          int next = p + 1;
+          while (next < chain.depth && params.layers[next].activation == Activation::kNone) ++next;
+          const bool is_saved = next < chain.depth;
+          __syncwarp();
+          if (is_saved || worker.has_rows()) {
+            worker.load_input(is_saved ? params.layers[next].saved : params.grad, is_saved ? rows : worker.rows());
+          }
+          if (p < 0) {
+            unrolled<kSpans>(spans,
+                             [&](int s) { unrolled<kSpanValues>([&](int i) { acc.spans[s][i] = dz.spans[s][i]; }); });
+            continue;
+          }
           const uint32_t dalpha = layer.dalpha == kUnwanted ? 0 : sums + 4 * layer.dalpha;
-          wait_for_blocks();
-          unrolled<kSpans>(spans, [&](int s) {
-            acc.spans[s] = through_activation<T>(acc.spans[s], layer.activation, worker.input(), s, slopes(p), dalpha);
-          });
-          load_from(p + 1);
+          through_activation(acc, dz, spans, layer.activation, worker.vector(p), dalpha);
         }
         if (layer.dbias != kUnwanted) {
           unrolled<kSpans>(spans, [&](int s) { add_column_sums(sums + 4 * (layer.dbias + s * kSpan), acc.spans[s]); });
         }
-        round_tile(dz, acc, spans);
-        if (layer.dz) store_tile<T>(dz, worker.staging, layer.dz, layer.n, 0, rows);
+        unrolled<kSpans>(spans, [&](int s) { dz.spans[s] = rounded<T>(acc.spans[s]); });
+        if (layer.dz) store_tile<T>(dz, worker.staging(), layer.dz, layer.n, 0, rows);
         clear_padding(dz, layer.n);
       }
       if (p == chain.panel_count) break;
       worker.template multiply<true>(acc, dz, p, [](int) { return Span<float>{}; });
       if (const int dx_panel = p + 1 - chain.depth; dx_panel >= 0) {
-        store_tile<T>(acc, worker.staging, params.dx, params.dx_cols, dx_panel * S::kWidth, rows);
+        store_tile<T>(acc, worker.staging(), params.dx, params.dx_cols, dx_panel * S::kWidth, rows);
       }
     }
   }
@@ -215,13 +228,14 @@ Status launch_run(const Launch& launch, const Mlp& mlp, const MlpGradients* grad
         return std::exchange(join.sum_count, join.sum_count + spans_of(layer.n) * kSpan);
       };
       const int dbias = place(wanted.dbias, false), dalpha = place(wanted.dalpha, wanted.single_slope);
-      params.layers[index] = {layer.activation, layer.n, dbias, dalpha, wanted.dz, view_of(wanted.saved, 0, layer.n)};
+      const View saved = flat_if_faster<typename S::T>(view_of(wanted.saved, 0, layer.n));
+      params.layers[index] = {layer.activation, layer.n, dbias, dalpha, wanted.dz, saved};
       params.slopes[index] = {layer.alpha, layer.slope};
     }
     const int sum_bytes = join.sum_count * sizeof(float);
-    if (!run.fit_warps(widest_layer(mlp), depth * S::kVectorBytes, sum_bytes)) continue;
+    if (!run.fit_warps(widest_layer(mlp), true, depth * S::kVectorBytes, sum_bytes)) continue;
 
-    params.grad = view_of(grad, 0, mlp.layers[end - 1].n);
+    params.grad = flat_if_faster<typename S::T>(view_of(grad, 0, mlp.layers[end - 1].n));
     params.dx = dx, params.dx_cols = mlp.layers[first].k;
     if (first > 0) FUSEDOPS_TRY(launch.scratch(mlp.m * params.dx_cols * size_of(grad.dtype), params.dx));
     end = first, grad = dense(params.dx, params.dx_cols, grad.dtype);

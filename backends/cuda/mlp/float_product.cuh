@@ -1,25 +1,34 @@
 // A tile's product with float32 weights, on the float16 tensor cores.
 //
-// Each row of either operand is scaled by a power of two and split as high + low / 2^11, and three products stand for
-// one. The low part has a scale of its own because its products have accumulators of their own; that keeps 22 bits of
-// every value down to 2^-28 of its row's largest. A row that the split may wrong carries a threshold, and the elements
-// of the result that do not reach it are computed again by FFMA. No element depends on another row.
+// The split is that of split/parts.cuh, with one scale for each whole row of either operand. Both low parts are stored
+// times 2^11, and the sum of their products is scaled back; that keeps 22 bits of every value down to 2^-28 of its
+// row's largest. A row that the split may wrong carries a threshold, and the elements of the result that do not reach
+// it are computed again by FFMA. No element depends on another row.
 #pragma once
 
+#include "../split/parts.cuh"
 #include "tensor_core.cuh"
 
 namespace fusedops::mlp {
 
-constexpr float kLowScale = 0x1p11f;
-// The exponents of a row's largest value once it is scaled, and of the smallest that then loses nothing.
-constexpr int kTopExponent = 14, kBottomExponent = -14;
-// A smaller one loses up to 2^-35. Over 128 terms of either operand, that is 2^-20 of a scaled result of this size.
+using split::Scale;
+
+constexpr float kLowGain = 0x1p11f;
+// A value further under its row's largest loses up to 2^-35 once scaled.
+constexpr int kSpread = 28;
+// Over 128 terms of either operand, that is 2^-20 of a scaled result of this size.
 constexpr float kLossyThreshold = 0x1p8f;
-// A scaled result is multiplied by its weights' inverse scale first, and must stay a normal number.
-constexpr int kWeightExponentLimit = 90, kInputExponentLimit = 126;
+
+// The bits of the least and the greatest scale that a row may have.
+struct ScaleRange {
+  uint32_t least, greatest;
+};
+constexpr ScaleRange kInputScales{0, Scale::kOne + 127 * Scale::kBinade};
+// A scaled result is multiplied by its weights' inverse gain first, and must stay a normal number.
+constexpr ScaleRange kWeightScales{Scale::kOne - 76 * Scale::kBinade, Scale::kOne + 104 * Scale::kBinade};
 
 struct RowScale {
-  float scale, inverse;
+  float gain, inverse;
   float threshold;  // 0 for a row that splits well, and infinity for one whose results must all be computed again
 };
 
@@ -34,60 +43,61 @@ __device__ __forceinline__ Value sum_over_row(Value value) {
   return reduce_over_row(value, [](Value a, Value b) { return a + b; });
 }
 
-// Orders the magnitudes of float32 values as unsigned numbers, with zero last.
-__device__ __forceinline__ uint32_t nonzero_rank(uint32_t bits, uint32_t two = 2) { return two * bits - 1; }
-
-// Finds the scales of the thread's two rows, and returns whether any row of the warp has a threshold.
-template <int kExponentLimit, int kSpans>
-__device__ __forceinline__ bool find_scales(RowScale (&scales)[2], const Tile<float, kSpans>& tile, int spans) {
-  // A multiplier that the compiler cannot see keeps the ranks off the pipe that the comparisons fill.
+// Finds the scales of the thread's two rows. Returns whether any row of the warp has a threshold, or any lane
+// `is_wary`.
+template <int kSpans>
+__device__ __forceinline__ bool find_scales(RowScale (&scales)[2], const Tile<float, kSpans>& tile, int spans,
+                                            ScaleRange range, bool is_wary = false) {
+  // A multiplier that the compiler cannot see keeps the products off the pipe that the comparisons fill.
   const uint32_t two = 2 * gridDim.z;
   float largest[2] = {};
-  uint32_t smallest[2] = {nonzero_rank(0), nonzero_rank(0)};
+  split::Smallest<4> smallest[2];
   unrolled<kSpans>(spans, [&](int s) {
-    unrolled<8>([&](int j) {
-      const float first = tile.spans[s][2 * j], second = tile.spans[s][2 * j + 1];
-      const int r = row_of(2 * j);
-      largest[r] = fmaxf(largest[r], fmaxf(fabsf(first), fabsf(second)));
-      smallest[r] =
-          min(min(smallest[r], nonzero_rank(__float_as_uint(first), two)), nonzero_rank(__float_as_uint(second), two));
+    unrolled<kSpanValues>([&](int i) {
+      largest[row_of(i)] = fmaxf(largest[row_of(i)], fabsf(tile.spans[s][i]));
+      smallest[row_of(i)].include(tile.spans[s][i], two);
     });
   });
-  bool is_lossy[2], is_huge[2], is_power_of_two[2], is_unusual = false;
+  // The two rows' exponents travel in one word.
+  const uint32_t both = reduce_over_row(__byte_perm(__float_as_uint(largest[0]), __float_as_uint(largest[1]), 0x7632),
+                                        [](uint32_t a, uint32_t b) { return __vmaxu2(a, b); });
+  Scale scale[2];
+  bool is_power_of_two[2], is_unusual = is_wary;
   unrolled<2>([&](int r) {
-    const uint32_t bits = __float_as_uint(reduce_over_row(largest[r], [](float a, float b) { return fmaxf(a, b); }));
-    const int exponent = max(int(bits >> 23) - 127 - kTopExponent, -kExponentLimit);
-    scales[r] = {__int_as_float((127 - exponent) << 23), __int_as_float((127 + exponent) << 23), 0.0f};
-    is_lossy[r] = smallest[r] < nonzero_rank(max(127 + exponent + kBottomExponent, 1) << 23);
-    is_huge[r] = exponent > min(kExponentLimit, 127 - kTopExponent);  // infinity too
-    is_power_of_two[r] = (bits << 9 == 0) & (bits != 0);
-    is_unusual |= is_lossy[r] | is_huge[r] | is_power_of_two[r];
+    scale[r] = Scale::of(max(r == 0 ? both << 16 : both, range.least));
+    scales[r] = {scale[r].gain(), __uint_as_float(scale[r].top - split::kScaledTop * Scale::kBinade), 0.0f};
+    is_power_of_two[r] = (__float_as_uint(largest[r]) << 9 == 0) & (largest[r] != 0.0f);
+    is_unusual |=
+        is_power_of_two[r] | smallest[r].is_own_below(scale[r].binades_down(kSpread)) | (scale[r].top > range.greatest);
   });
   if (!__any_sync(kWholeWarp, is_unusual)) return false;
 
   // A lone power of two selects from the other operand, whose 24 bits must all come through.
   int nonzeros[2] = {};
-  unrolled<kSpans>(spans,
-                   [&](int s) { unrolled<16>([&](int i) { nonzeros[row_of(i)] += tile.spans[s][i] != 0.0f; }); });
+  unrolled<kSpans>(
+      spans, [&](int s) { unrolled<kSpanValues>([&](int i) { nonzeros[row_of(i)] += tile.spans[s][i] != 0.0f; }); });
   unrolled<2>([&](int r) {
-    const bool selects = (sum_over_row(nonzeros[r]) == 1) & is_power_of_two[r], loses = sum_over_row(int{is_lossy[r]});
-    scales[r].threshold = selects || is_huge[r] ? INFINITY : loses ? kLossyThreshold : 0.0f;
+    const bool selects = (sum_over_row(nonzeros[r]) == 1) & (sum_over_row(int{is_power_of_two[r]}) == 1);
+    const bool loses = smallest[r].is_below(scale[r].binades_down(kSpread));
+    scales[r].threshold = selects || scale[r].top > range.greatest ? INFINITY : loses ? kLossyThreshold : 0.0f;
   });
-  return __any_sync(kWholeWarp, scales[0].threshold + scales[1].threshold > 0.0f);
+  return __any_sync(kWholeWarp, is_wary || scales[0].threshold + scales[1].threshold > 0.0f);
 }
 
 struct SplitSpan {
   Span<__half> high, low;
 };
 
-__device__ __forceinline__ SplitSpan split(Span<float> span, const RowScale (&scales)[2]) {
-  unrolled<16>([&](int i) { span[i] *= scales[row_of(i)].scale; });
-  const Span<__half> high = rounded<__half>(span);
-  unrolled<16>([&](int i) { span[i] = (span[i] - high[i]) * kLowScale; });
-  return {high, rounded<__half>(span)};
+__device__ __forceinline__ SplitSpan split_span(const Span<float>& span, const RowScale (&scales)[2]) {
+  SplitSpan parts;
+  unrolled<kSpanPairs>([&](int j) {
+    split::split_pair(span[2 * j], span[2 * j + 1], scales[row_of(2 * j)].gain, parts.high.pairs[j], parts.low.pairs[j],
+                      kLowGain);
+  });
+  return parts;
 }
 
-// a @ weight^T by FFMA, for the elements that `wanted` names: bit 16 * s + i stands for spans[s][i]. Others may be
+// a @ weight^T by FFMA, for the elements that `wanted` names: bit 8 * s + i stands for spans[s][i]. Others may be
 // written too. Both tiles are in local memory, and so take none of the usual path's registers.
 __device__ __noinline__ inline void multiply_by_ffma(Span<float>* results, uint64_t wanted, const Span<float>* a,
                                                      const char* weight, int64_t row_stride, int64_t col_stride, int n,
@@ -99,9 +109,9 @@ __device__ __noinline__ inline void multiply_by_ffma(Span<float>* results, uint6
 #pragma unroll 1
     for (int s = 0; s < spans_of(k); ++s) {
       const char* first = weight + col * row_stride + (s * kSpan + col_of(0)) * col_stride;
-      unrolled<16>([&](int e) {
+      unrolled<kSpanValues>([&](int e) {
         const int c = e % 2, i = e / 4 * 4 + e / 2 % 2;  // a column of the pair, and a value of the thread's first row
-        const char* source = first + c * row_stride + (i / 4 * 8 + i % 2) * col_stride;
+        const char* source = first + c * row_stride + cols_after_first(i) * col_stride;
         const float w = load_if(s * kSpan + col_of(i) < k && col + c < n, reinterpret_cast<const float*>(source));
         unrolled<2>([&](int r) { sums[2 * r + c] = fmaf(a[s][i + 2 * r], w, sums[2 * r + c]); });
       });
@@ -113,8 +123,8 @@ __device__ __noinline__ inline void multiply_by_ffma(Span<float>* results, uint6
   }
 }
 
-// The weights are split where they lie: a span of a row becomes its 32 high parts and then its 32 low parts. `vectors`
-// is where a panel keeps its rows' inverse scales, and then their thresholds.
+// The weights are split where they lie: a span of a row becomes its 16 high parts and then its 16 low parts. A panel
+// keeps a vector of its rows' inverse gains, and then one of their thresholds; `vectors` is for broadcast().
 template <>
 struct Product<float> {
   static constexpr bool kCanTranspose = false;
@@ -126,104 +136,82 @@ struct Product<float> {
                                                  uint32_t vectors) {
     const uint32_t blocks = weights + first_row * kRowBytes;
     Tile<float, kSpans> tile;
-    read_tile(tile, blocks, spans_of(panel.k), panel.pitch());
+    read_tile(tile, blocks + place_of_thread<float>(), panel.k_spans, panel.pitch);
     RowScale scales[2];
-    find_scales<kWeightExponentLimit>(scales, tile, spans_of(panel.k));
+    find_scales(scales, tile, panel.k_spans, kWeightScales);
     __syncwarp();
     if (col_of(0) == 0) {
       unrolled<2>([&](int r) {
-        shared_at<float>(vectors + 4 * (first_row + float_row(r))) = scales[r].inverse;
-        shared_at<float>(vectors + 4 * (kSpans * kSpan + first_row + float_row(r))) = scales[r].threshold;
+        const uint32_t place = vectors + 4 * (first_row + row_in_block<float>(r));
+        shared_at<float>(place) = scales[r].inverse, shared_at<float>(place + 4 * kSpans * kSpan) = scales[r].threshold;
       });
     }
-    unrolled<kSpans>(spans_of(panel.k), [&](int s) {
-      const SplitSpan parts = split(tile.spans[s], scales);
-      unrolled<8>([&](int j) {
-        const uint32_t place =
-            moved(blocks + s * panel.pitch() + swizzled(float_row(0), 2 * col_of(0)), j % 2 * 8, j / 2 * 16);
-        shared_at<uint32_t>(place) = parts.high.pairs[j];
-        shared_at<uint32_t>(place ^ kLowOffset) = parts.low.pairs[j];
+    unrolled<kSpans>(panel.k_spans, [&](int s) {
+      const SplitSpan parts = split_span(tile.spans[s], scales);
+      const uint32_t first = blocks + s / 2 * panel.pitch + swizzled(row_in_block<float>(0), 2 * col_of(0));
+      unrolled<kSpanPairs>([&](int j) {
+        shared_at<uint32_t>(place_of_pair<__half>(first, 2 * s, j)) = parts.high.pairs[j];
+        shared_at<uint32_t>(place_of_pair<__half>(first, 2 * s + 1, j)) = parts.low.pairs[j];
       });
     });
   }
 
-  // acc = a @ weight^T + addend(s).
+  // acc = a @ weight^T + addend(s). The two may be one tile.
   template <bool, int kSpans, typename Addend>
   __device__ __forceinline__ static void multiply(Tile<float, kSpans>& acc, const Tile<float, kSpans>& a,
-                                                  const Panel& panel, uint32_t weights, uint32_t vectors,
-                                                  Addend addend) {
-    using Sums = Group<kSpans>;
-    const int n_spans = spans_of(panel.n), k_spans = spans_of(panel.k), pitch = panel.pitch();
+                                                  const Panel& panel, uint32_t weights, uint32_t vectors, Addend addend,
+                                                  bool) {
+    const int n_spans = panel.n_spans, k_spans = panel.k_spans;
     const uint32_t thresholds = vectors + 4 * kSpans * kSpan;
-    const float4 some = shared_at<float4>(thresholds + 16 * min(int(lane_index()), n_spans * kSpan / 4 - 1));
+    const uint4 some = shared_at<uint4>(thresholds - 4 * col_of(0) + 16 * min(int(lane_index()), 4 * n_spans - 1));
     RowScale scales[2];
-    const bool has_thresholds = find_scales<kInputExponentLimit>(scales, a, k_spans) |
-                                __any_sync(kWholeWarp, some.x + some.y + some.z + some.w > 0.0f);
+    const bool has_thresholds = find_scales(scales, a, k_spans, kInputScales, some.x | some.y | some.z | some.w);
     Tile<float, kSpans> unsplit;
     if (has_thresholds) unsplit = a;
     SplitSpan parts[kSpans];
-    unrolled<kSpans>([&](int s) { parts[s] = s == 0 || s < k_spans ? split(a.spans[s], scales) : SplitSpan{}; });
+    unrolled<kSpans>(k_spans, [&](int s) { parts[s] = split_span(a.spans[s], scales); });
+
+    // The tensor cores truncate as they add, so the small products go first.
+    with_count<kSpans, kProductSpans>(n_spans, [&](auto count) {
+      constexpr int kUsed = decltype(count)::value;
+      const auto step = [&](const Span<__half>& part, int k, bool meets_low, bool adds) {
+        product_step<kUsed, false>(acc.spans, part, weights, offset_in_row<kUsed>(64 * k + 32 * meets_low), 0, adds);
+      };
+      unrolled<kUsed>([&](int s) { acc.spans[s] = {}; });
+      run_steps<kUsed>(acc, k_spans,
+                       [&](int k) { step(parts[k].low, k, false, k > 0), step(parts[k].high, k, true, true); });
+      // In place: otherwise ptxas may move the accumulators, and then waits for each wgmma before it starts the next.
+      unrolled<kUsed>([&](int s) {
+        for (float& sum : acc.spans[s].values) asm volatile("mul.f32 %0, %0, %1;" : "+f"(sum) : "f"(1 / kLowGain));
+      });
+      run_steps<kUsed>(acc, k_spans, [&](int k) { step(parts[k].high, k, false, true); });
+    });
 
     uint64_t redo = 0;
-    unrolled<kSpans / Sums::kCount>([&](int g) {
-      const int first = g * Sums::kCount;
-      if (g > 0 && first >= n_spans) return unrolled<Sums::kCount>([&](int t) { acc.spans[first + t] = {}; });
-      Sums large, small;
-      multiply_parts(large, small, parts, k_spans, weights + first * kSpan * kRowBytes, pitch, n_spans - first);
-      assign(reinterpret_cast<Tile<float, Sums::kCount>&>(acc.spans[first]), n_spans - first, [&](int t) {
-        const int s = first + t;
-        const Span<float> inverses = broadcast(vectors, s);
-        Span<float> product, sum = addend(s);
-        unrolled<16>(
-            [&](int i) { product[i] = fmaf(small.values[16 * t + i], 1 / kLowScale, large.values[16 * t + i]); });
-        if (has_thresholds) redo |= uint64_t{take_doubtful(product, scales, broadcast(thresholds, s))} << 16 * s;
-        unrolled<16>([&](int i) { sum[i] = fmaf(product[i] * inverses[i], scales[row_of(i)].inverse, sum[i]); });
-        return sum;
+    if (has_thresholds) {
+      unrolled<kSpans>(n_spans, [&](int s) {
+        const Span<float> least = broadcast(thresholds, s);
+        unrolled<kSpanValues>([&](int i) {
+          if (fabsf(acc.spans[s][i]) >= fmaxf(scales[row_of(i)].threshold, least[i])) return;
+          redo |= uint64_t{1} << (kSpanValues * s + i), acc.spans[s][i] = 0.0f;
+        });
       });
+    }
+    unrolled<kSpans>(n_spans, [&](int s) {
+      const Span<float> inverses = broadcast(vectors, s), sum = addend(s);
+      Span<float>& span = acc.spans[s];
+      unrolled<kSpanValues>([&](int i) { span[i] = fmaf(span[i] * inverses[i], scales[row_of(i)].inverse, sum[i]); });
     });
     if (!has_thresholds || !__any_sync(kWholeWarp, redo != 0)) return;
 
     Tile<float, kSpans> redone;
     const View& weight = panel.weight;
-    multiply_by_ffma(redone.spans, redo, unsplit.spans, weight.data, weight.row_stride, weight.col_stride, panel.n,
-                     panel.k);
+    multiply_by_ffma(redone.spans, redo, unsplit.spans, weight.data, weight.row_stride, weight.col_stride, panel.rows,
+                     weight.cols);
     unrolled<kSpans>(n_spans, [&](int s) {
       const Span<float> span = redone.spans[s];
-      unrolled<16>([&](int i) { acc.spans[s][i] += redo >> (16 * s + i) & 1 ? span[i] : 0.0f; });
+      unrolled<kSpanValues>([&](int i) { acc.spans[s][i] += redo >> (kSpanValues * s + i) & 1 ? span[i] : 0.0f; });
     });
-  }
-
- private:
-  static constexpr int kLowOffset = kRowBytes / 2;
-
-  // The tensor cores truncate as they add, so the small products are summed apart from the large.
-  template <int kSpans>
-  __device__ __forceinline__ static void multiply_parts(Group<kSpans>& large, Group<kSpans>& small,
-                                                        const SplitSpan (&a)[kSpans], int k_spans, uint32_t weights,
-                                                        int pitch, int n_spans) {
-    large = {}, small = {};
-    with_count<kSpans>(k_spans, [&](auto count) {
-      start_products();
-      unrolled<2 * decltype(count)::value>([&](int k) {
-        const uint32_t high = k / 2 * pitch + k % 2 * 32;
-        product_step<__half, false>(small, a[k / 2].low, k % 2, weights, high, n_spans, k > 0);
-        product_step<__half, false>(large, a[k / 2].high, k % 2, weights, high, n_spans, k > 0);
-        product_step<__half, false>(small, a[k / 2].high, k % 2, weights, high + kLowOffset, n_spans);
-      });
-      wait_for_products();
-      hopper::pin(large.values), hopper::pin(small.values);
-    });
-  }
-
-  // Zeroes the values that do not reach their threshold, and returns a bit for each of them.
-  __device__ __forceinline__ static uint32_t take_doubtful(Span<float>& product, const RowScale (&scales)[2],
-                                                           const Span<float>& thresholds) {
-    uint32_t doubtful = 0;
-    unrolled<16>([&](int i) {
-      if (fabsf(product[i]) >= fmaxf(scales[row_of(i)].threshold, thresholds[i])) return;
-      doubtful |= 1 << i, product[i] = 0.0f;
-    });
-    return doubtful;
   }
 };
 

@@ -7,12 +7,14 @@
 
 namespace fusedops::mlp {
 
-// The accumulators of one instruction: up to 64 columns of a tile.
-template <int kSpans>
-struct Group {
-  static constexpr int kCount = kSpans > 1 ? 2 : 1, kCols = kCount * kSpan;
-  float values[16 * kCount];
-};
+constexpr int kWarpgroupRows = 4 * kBlockRows;
+
+// A product's columns come in whole numbers of this. A narrower wgmma would take as long.
+constexpr int kProductCols = 32, kProductSpans = kProductCols / kSpan;
+
+__host__ __device__ constexpr int padded_cols(int cols) {
+  return unsigned(cols + kProductCols - 1) / kProductCols * kProductCols;
+}
 
 // Makes this thread's writes to the weights visible to the products that follow the next barrier.
 __device__ __forceinline__ void publish_weights() {
@@ -21,66 +23,62 @@ __device__ __forceinline__ void publish_weights() {
 #endif
 }
 
-// Comes between the last change to a product's registers and its first step.
-__device__ __forceinline__ void start_products() {
+// Calls step(k) for 0 <= k < count, and waits for the products that it starts on the first kUsed spans of `acc`. With a
+// fence and a commit of its own, a step runs on into the next though a branch lies between them.
+template <int kUsed, int kSpans, typename Step>
+__device__ __forceinline__ void run_steps(Tile<float, kSpans>& acc, int count, Step step) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  hopper::wgmma_fence();
-#endif
-}
-
-__device__ __forceinline__ void wait_for_products() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  hopper::wgmma_commit();
+  const auto pin = [&] { unrolled<kUsed>([&](int s) { hopper::pin(acc.spans[s].values); }); };
+  pin();
+  unrolled<kSpans>(count, [&](int k) { hopper::wgmma_fence(), step(k), hopper::wgmma_commit(); });
   hopper::wgmma_wait<0>();
+  pin();
+#else
+  unrolled<kSpans>(count, step);
 #endif
 }
 
-// d (+)= a @ b^T, over half `half` of the span a. The rows of b start an unswizzled `offset` into `weights`; with
-// kTransposed, its columns do. Only the first `spans` spans of d are wanted.
-template <typename T, bool kTransposed, int kSpans>
-__device__ __forceinline__ void product_step(Group<kSpans>& d, const Span<T>& a, int half, uint32_t weights,
-                                             uint32_t offset, int spans, bool adds = true) {
-  const uint32_t words[4] = {a.pairs[4 * half], a.pairs[4 * half + 1], a.pairs[4 * half + 2], a.pairs[4 * half + 3]};
+// d (+)= a @ b^T, for kUsed spans of d. The rows of b start an unswizzled `offset` into `weights`. With kTransposed its
+// columns do, in blocks that lie `pitch` apart.
+template <int kUsed, bool kTransposed, typename T>
+__device__ __forceinline__ void product_step(Span<float>* d, const Span<T>& a, uint32_t weights, uint32_t offset,
+                                             int pitch, bool adds = true) {
+  constexpr int kTogether = std::min(kUsed, 4);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr auto kInput = std::is_same_v<T, __half> ? hopper::Input::kFloat16 : hopper::Input::kBFloat16;
-  const uint64_t first = hopper::smem_descriptor(weights), b = first >> 32 << 32 | (uint32_t(first) + offset / 16);
-  hopper::Wgmma<Group<kSpans>::kCols>::template from_registers<kInput, kTransposed>(d.values, words, b, adds);
+  const uint64_t b = hopper::smem_descriptor(weights) + offset / 16;
+  auto& values = *reinterpret_cast<float (*)[kTogether * kSpanValues]>(d);
+  hopper::Wgmma<kTogether * kSpan>::template from_registers<kInput, kTransposed>(values, a.pairs, b, adds);
 #else
-  if (!adds) d = {};
   const uint32_t lane = lane_index(), byte = offset % kRowBytes, rows = weights + offset - byte;
-  unrolled<Group<kSpans>::kCount>(spans, [&](int s) {
-    unrolled<2>([&](int h) {
-      const int col = s * kSpan + h * 16;
-      const uint32_t place = kTransposed ? swizzled(lane % 16, 2 * col + lane / 16 * 16)
-                                         : swizzled(col + lane % 8 + lane / 16 * 8, byte + lane / 8 % 2 * 16);
-      uint32_t b[4];
-      ldmatrix(b, &shared_at<char>(rows + place), kTransposed);
-      unrolled<2>([&](int j) {
-        mma<T>(reinterpret_cast<float (&)[4]>(d.values[col / 2 + 4 * j]), words, b[2 * j], b[2 * j + 1]);
-      });
-    });
+  unrolled<kTogether>([&](int s) {
+    const uint32_t place = kTransposed ? swizzled(lane % 16, 2 * s * kSpan + lane / 16 * 16)
+                                       : swizzled(s * kSpan + lane % 8 + lane / 16 * 8, byte + lane / 8 % 2 * 16);
+    uint32_t b[4];
+    ldmatrix(b, &shared_at<char>(rows + place), kTransposed);
+    if (!adds) d[s] = {};
+    unrolled<2>([&](int j) { mma<T>(reinterpret_cast<float (&)[4]>(d[s][4 * j]), a.pairs, b[2 * j], b[2 * j + 1]); });
   });
 #endif
+  if constexpr (kUsed > kTogether) {
+    kTransposed ? weights += pitch : offset += kTogether * kBlockBytes;
+    product_step<kUsed - kTogether, kTransposed>(d + kTogether, a, weights, offset, pitch, adds);
+  }
 }
 
-// Calls `body` with `count`, from 1 to kMost, as a compile-time constant.
-template <int kMost, typename Body>
-__device__ __forceinline__ void with_count(int count, Body body) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_count<kMost - 1>(count, body);
-  }
-  body(std::integral_constant<int, kMost>{});
+// The unswizzled offset of byte `byte` of the first row, in the copy of a panel with kUsed spans of rows.
+template <int kUsed>
+__device__ constexpr uint32_t offset_in_row(int byte) {
+  return byte / kRowBytes * kUsed * kBlockBytes + byte % kRowBytes;
 }
 
 // A part of a weight matrix that is no wider than a tile either way, and a product's right operand. Its copy in shared
-// memory is a column of blocks for each 128 bytes of a row, with zero rows up to a whole span.
+// memory is a column of blocks for each 128 bytes of a row, with zero rows up to padded_cols().
 struct Panel {
-  int n, k;    // of the product
-  int offset;  // of the copy
-  int rows;    // of `weight`
+  int n_spans, k_spans;  // of the product
+  int offset, pitch;     // of the copy, and from one column of its blocks to the next
+  int rows;              // of `weight`
   View weight;
-
-  __host__ __device__ int pitch() const { return spans_of(rows) * kSpan * kRowBytes; }
 };
 
 template <typename T>
@@ -91,35 +89,19 @@ struct Product {
   template <int kSpans>
   __device__ static void prepare(const Panel&, uint32_t, int, uint32_t) {}
 
-  // acc = a @ weight^T + addend(s), or the same with a @ weight for kTransposed.
+  // acc = a @ weight^T + addend(s), where acc itself stands for the addend if it `accumulates`. With kTransposed,
+  // acc = a @ weight.
   template <bool kTransposed, int kSpans, typename Addend>
   __device__ __forceinline__ static void multiply(Tile<float, kSpans>& acc, const Tile<T, kSpans>& a,
-                                                  const Panel& panel, uint32_t weights, uint32_t, Addend addend) {
-    unrolled<kSpans>(spans_of(panel.n), [&](int s) { acc.spans[s] = addend(s); });
-    accumulate<kTransposed>(acc, a, panel, weights);
-  }
-
-  // acc += a @ weight^T, or a @ weight with kTransposed.
-  template <bool kTransposed, int kSpans>
-  __device__ __forceinline__ static void accumulate(Tile<float, kSpans>& acc, const Tile<T, kSpans>& a,
-                                                    const Panel& panel, uint32_t weights) {
-    using Sums = Group<kSpans>;
-    constexpr int kGroups = kSpans / Sums::kCount;
-    auto& groups = reinterpret_cast<Sums(&)[kGroups]>(acc);
-    const int pitch = panel.pitch(), n_spans = spans_of(panel.n);
-    // ptxas overlaps the steps only where no branch comes between them.
-    with_count<kGroups>(ceil_div(n_spans, Sums::kCount), [&](auto group_count) {
-      with_count<kSpans>(spans_of(panel.k), [&](auto k_spans) {
-        start_products();
-        unrolled<2 * decltype(k_spans)::value>([&](int k) {
-          unrolled<decltype(group_count)::value>([&](int g) {
-            const uint32_t b =
-                kTransposed ? g * pitch + k * 16 * kRowBytes : k / 4 * pitch + g * Sums::kCols * kRowBytes + k % 4 * 32;
-            product_step<T, kTransposed>(groups[g], a.spans[k / 2], k % 2, weights, b, n_spans - g * Sums::kCount);
-          });
-        });
-        wait_for_products();
-        unrolled<decltype(group_count)::value>([&](int g) { hopper::pin(groups[g].values); });
+                                                  const Panel& panel, uint32_t weights, uint32_t, Addend addend,
+                                                  bool accumulates) {
+    const int k_spans = panel.k_spans;
+    with_count<kSpans, kProductSpans>(panel.n_spans, [&](auto count) {
+      constexpr int kUsed = decltype(count)::value;
+      if (!accumulates) unrolled<kUsed>([&](int s) { acc.spans[s] = addend(s); });
+      run_steps<kUsed>(acc, k_spans, [&](int k) {
+        const uint32_t offset = kTransposed ? k * kBlockBytes : offset_in_row<kUsed>(32 * k);
+        product_step<kUsed, kTransposed>(acc.spans, a.spans[k], weights, offset, panel.pitch, !kTransposed || k > 0);
       });
     });
   }

@@ -47,13 +47,14 @@ struct Scale {
 template <int kLanes>
 class Smallest {
  public:
-  __device__ void include(float value) { order_ = min(order_, order(__float_as_uint(value))); }
-  __device__ bool is_below(uint32_t bits) const { return in_any_lane(order_ < order(bits)); }
+  __device__ void include(float value, uint32_t two = 2) { order_ = min(order_, order(__float_as_uint(value), two)); }
+  __device__ bool is_own_below(uint32_t bits) const { return order_ < order(bits); }  // in this lane alone
+  __device__ bool is_below(uint32_t bits) const { return in_any_lane(is_own_below(bits)); }
   __device__ bool exists() const { return in_any_lane(order_ != order(0)); }
 
  private:
   // Drops the sign and wraps zero round to the top.
-  static __device__ uint32_t order(uint32_t bits) { return bits * 2 - 1; }
+  static __device__ uint32_t order(uint32_t bits, uint32_t two = 2) { return bits * two - 1; }
   static __device__ bool in_any_lane(bool vote) {
     return __ballot_sync(kWholeWarp, vote) & ((1u << kLanes) - 1) << threadIdx.x % 32 / kLanes * kLanes;
   }
