@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(32 * S::kMostWarps, 1) mlp_backward(const __gr
         const BackwardLayer& layer = params.layers[max(p, 0)];
         const int spans = spans_of(layer.n);
         if (p < 0 || layer.activation != Activation::kNone) {
-          worker.read_input(dz, p < 0 ? params.grad : layer.saved, spans);
+          worker.read_input(dz, p < 0 ? params.grad : layer.saved, rows, spans);
           int next = p + 1;
           while (next < chain.depth && params.layers[next].activation == Activation::kNone) ++next;
           const bool is_saved = next < chain.depth;

@@ -170,13 +170,18 @@ View flat_if_faster(View view) {
   return view;
 }
 
+// Fewer than 16 rows may end within a piece of 16 bytes, and the matrix with them.
+__device__ __forceinline__ bool is_flat(const View& view, Rows rows) {
+  return view.is_flat && rows.count == kBlockRows;
+}
+
 template <typename T>
-__device__ __forceinline__ void load_flat(uint32_t target, const View& view, Rows rows) {
+__device__ __forceinline__ void load_flat(uint32_t target, const View& view, int64_t first_row) {
   const int row_bytes = view.cols * sizeof(T);
-  const char* first = view.data + rows.first * row_bytes;
+  const char* first = view.data + first_row * row_bytes;
 #pragma unroll 1
   for (int byte = 16 * lane_index(); byte < kBlockRows * row_bytes; byte += 16 * 32) {
-    cp_async<16>(&shared_at<char>(target + byte), first + byte, min(max(rows.count * row_bytes - byte, 0), 16));
+    cp_async<16>(&shared_at<char>(target + byte), first + byte, 16);
   }
 }
 

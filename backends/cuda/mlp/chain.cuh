@@ -68,13 +68,13 @@ class Worker {
   __device__ uint32_t vector(int index) const { return first_col_ + chain_.rest_offset + index * S::kVectorBytes; }
 
   __device__ void load_input(const View& view, Rows rows) const {
-    view.is_flat ? load_flat<T>(input_, view, rows) : load_blocks<T, 4>(input_, kBlockBytes, view, rows);
+    is_flat(view, rows) ? load_flat<T>(input_, view, rows.first) : load_blocks<T, 4>(input_, kBlockBytes, view, rows);
   }
 
   // Waits for the input, and reads its first `spans` spans.
-  __device__ __forceinline__ void read_input(Tile<T, S::kSpans>& tile, const View& view, int spans) const {
+  __device__ __forceinline__ void read_input(Tile<T, S::kSpans>& tile, const View& view, Rows rows, int spans) const {
     wait_for_blocks();
-    view.is_flat ? read_flat_tile(tile, input_, view.cols) : read_tile(tile, input_place, spans);
+    is_flat(view, rows) ? read_flat_tile(tile, input_, view.cols) : read_tile(tile, input_place, spans);
   }
 
   // Returns when the whole block's weights and vectors are ready, and the first rows of `input` on their way.

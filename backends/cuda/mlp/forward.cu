@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(32 * S::kMostWarps, 1) mlp_forward(const __gri
   while (worker.has_rows()) {
     const Rows rows = worker.rows();
     worker.advance();
-    worker.read_input(a, params.x, chain.panels[0].k_spans);
+    worker.read_input(a, params.x, rows, chain.panels[0].k_spans);
 #pragma unroll 1
     for (int p = 0;; ++p) {
       const Step& step = params.steps[p];
