@@ -108,10 +108,6 @@ __device__ __forceinline__ void store(const float (&z)[4], void* matrix, int col
       [&](int i) { store_if(row + i % 2 < rows.count && col + i / 2 < cols, first + i % 2 * cols + i / 2, z[i]); });
 }
 
-__device__ __forceinline__ void named_barrier_arrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
 // Writes a lane's share of the input's chunks to a tile.
 template <typename T>
 __device__ __forceinline__ void write_chunks(uint32_t tile, const Chunks& chunks, int count, Share<T> share) {
@@ -182,7 +178,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) mlp_few_rows(const __grid_c
       }
     } while ((first += kChunks) < chunks_of<T>(stage.matrix.cols));
     if (!is_input) finish(z, stage, term.value(), col, rows, target, share);
-    if (stage.threads_after) named_barrier_arrive(task.stage + 1, stage.threads_after);
+    // bar.arrive would do, but racecheck reports hazards across it.
+    if (stage.threads_after) named_barrier_sync(task.stage + 1, stage.threads_after);
     if (stage.results.out) store<T>(z, stage.results.out, stage.n, col, rows, 2 * share.quarter);
   }
 }
