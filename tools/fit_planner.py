@@ -27,8 +27,8 @@ PLANNER = ROOT / "backends/cuda/planner"
 COSTS, TIMINGS = PLANNER / "costs.inc", ROOT / "tools/h100_timings.json.gz"
 CONSTANT = re.compile(r"(?<== )\d+(?:\.\d+(?:e-\d+)?|e-\d+)")
 
-CHOICE_WIDTH = 0.015  # plans modelled this close are about equally likely to be chosen
-TIME_WEIGHT = 0.7  # of errors in the times, beside the loss from wrong choices
+CHOICE_WIDTH = 0.025  # plans modelled this close are about equally likely to be chosen
+TIME_WEIGHT = 0.35  # of errors in the times, beside the loss from wrong choices
 LEVEL_WEIGHT = 0.7  # of an error that all of a problem's plans share, which changes no choice
 USUAL_ERROR = 0.3  # larger ones count for less than their square
 ANCHOR_WEIGHT = 0.3  # holds a constant that the timings say little about where it was
@@ -45,7 +45,7 @@ def read_timings(path: Path) -> list[Result]:
         raise SystemExit(f"{path} was timed on {document['card']}, and the constants are an H100's")
     return [
         {
-            **{name: result[name] for name in ("signature", "op", "shared") if name in result},
+            **{name: result[name] for name in ("signature", "op")},
             "plans": {
                 plan: {"microseconds": float(f"{time:.4g}")}
                 for plan, figures in result["plans"].items()
@@ -58,7 +58,7 @@ def read_timings(path: Path) -> list[Result]:
 
 def is_held_out(result: Result) -> bool:
     """One problem in four is never fitted to. Which ones does not depend on what else the file holds."""
-    return zlib.crc32(result["signature"].encode()) % 4 == 0
+    return zlib.crc32(result["signature"].partition(" shared")[0].encode()) % 4 == 0
 
 
 def without_hopper(results: list[Result]) -> list[Result]:
@@ -105,8 +105,7 @@ class Timings:
         self.signatures: list[str] = []
         times, problems = [], []
         for result in results:
-            op, shared = result["op"], result.get("shared")
-            traits = op == "matmul", op in ("matmul_gelu", "matmul_sigmoid"), shared == "a", shared == "b"
+            traits = result["op"] == "matmul", result["op"] in ("matmul_gelu", "matmul_sigmoid")
             if not probe.start_problem(result["signature"].encode(), *traits):
                 continue
             if plans := [plan for plan in result["plans"] if probe.add_plan(plan.encode())]:

@@ -21,13 +21,12 @@ std::vector<Candidate> offered;
 }  // namespace
 
 // Starts a problem, with the traits that a signature's text leaves out.
-FUSEDOPS_EXPORT bool start_problem(const char* text, bool bare, bool nonlinear, bool shares_a, bool shares_b) {
+FUSEDOPS_EXPORT bool start_problem(const char* text, bool bare, bool nonlinear) {
   const std::optional<Signature> signature = parse_signature(text);
   if (!signature) return false;
   problem = *signature;
   if (bare) problem.epilogue.has_vectors = problem.epilogue.follows_library = false;
   if (nonlinear) problem.epilogue.activation = Activation::kGelu;
-  problem.a_is_shared = shares_a, problem.b_is_shared = shares_b;
   offered = candidates(problem, kH100.card, true);
   return true;
 }

@@ -27,8 +27,8 @@ __device__ __forceinline__ void wait_and_launch_dependents() {
 }
 
 struct Geometry {
-  dim3 grid;
-  int threads, shared_bytes = 0, cluster = 1;
+  dim3 grid, threads;
+  int shared_bytes = 0, cluster = 1;
 };
 
 // Launches a kernel that takes one struct and calls griddepcontrol_wait(). Each backend defines this.

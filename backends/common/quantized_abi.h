@@ -13,6 +13,9 @@ struct PackedWeight {
   int32_t group_size;  // 32, 64 or 128; 0 for a whole column
   const uint8_t* codes;
   const uint8_t* scales;
+
+  // k >> group_shift() is the group that k lies in.
+  int group_shift() const { return group_size ? __builtin_ctz(group_size) : 31; }
 };
 
 // The sizes of a packed [k, n] weight. It lies in strips of columns, each with codes and scales of its own.

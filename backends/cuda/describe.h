@@ -28,8 +28,8 @@ inline Operand operand_of(Matrix matrix, int64_t batch, int64_t extent, int64_t 
   const int64_t count = matrix.batch_stride ? batch : 1;
   const Layout layout = layout_of(matrix, count, extent, k, up);
   const int64_t lengths = is_col_dense(layout) ? matrix.col_stride | extent : matrix.row_stride | k;
-  const uintptr_t bytes =
-      (lengths | matrix.batch_stride) * size_of(matrix.dtype) | reinterpret_cast<uintptr_t>(matrix.data);
+  const uintptr_t bytes = (lengths | matrix.batch_stride) * size_of(matrix.dtype) |
+                          reinterpret_cast<uintptr_t>(matrix.data) | reinterpret_cast<uintptr_t>(up);
   return {matrix, count, extent, layout, layout != Layout::kStrided && bytes % 4 == 0, up};
 }
 

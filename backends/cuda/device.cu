@@ -82,8 +82,8 @@ Status launch_early(const void* kernel, const Context& context, const Geometry& 
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(geometry.cluster), 1, 1};
   }
-  const cudaLaunchConfig_t config{
-      geometry.grid, dim3(geometry.threads), static_cast<size_t>(geometry.shared_bytes), stream, attributes, count};
+  const cudaLaunchConfig_t config{geometry.grid, geometry.threads, static_cast<size_t>(geometry.shared_bytes),
+                                  stream,        attributes,       count};
   void* arguments[] = {const_cast<void*>(params)};
   FUSEDOPS_TRY(status_of(cudaLaunchKernelExC(&config, kernel, arguments)));
   return capturing ? find_last_node(stream, capturing, our_last_node) : nullptr;

@@ -1,5 +1,5 @@
 // Only the device knows where a product's groups end. This pass scans the offsets once, so that a thread block finds
-// the group of any tile with one load.
+// the group of any tile with one load. Each of its own blocks scans them all, and lists a share of the tiles.
 #include <cub/block/block_scan.cuh>
 
 #include "../common/divisor.cuh"
@@ -8,7 +8,7 @@
 namespace fusedops {
 namespace {
 
-constexpr int kThreads = 512, kPerThread = 8, kRound = kThreads * kPerThread;
+constexpr int kThreads = 512, kPerThread = 8, kRound = kThreads * kPerThread, kMaxBlocks = 32;
 
 struct Params {
   const int32_t* offsets;
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) list_spans(const __grid_constant__ P
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scans[2];
   __shared__ int ends[kRound + 1], tile_ends[kRound + 1];  // entry 0 is of the group before the round
-  const int own = threadIdx.x * kPerThread;
+  const int own = threadIdx.x * kPerThread, rank = blockIdx.x * kThreads + threadIdx.x, step = gridDim.x * kThreads;
   int begin = 0, first_tile = 0;
   wait_and_launch_dependents();
   // The rows after the last group form one more.
@@ -49,17 +49,17 @@ __global__ void __launch_bounds__(kThreads) list_spans(const __grid_constant__ P
     __syncthreads();
     begin = round_end;
     const int end_tile = min(first_tile + round_tiles, params.count);
-    for (int tile = first_tile + threadIdx.x; tile < end_tile; tile += kThreads) {
+    for (int tile = first_tile + rank; tile < end_tile; tile += step) {
       int group = 0;  // the last that starts no later than the tile
-      for (int step = 1 << 31 - __clz(count); step > 0; step /= 2) {
-        if (group + step < count && tile_ends[group + step] <= tile) group += step;
+      for (int leap = 1 << 31 - __clz(count); leap > 0; leap /= 2) {
+        if (group + leap < count && tile_ends[group + leap] <= tile) group += leap;
       }
       params.spans[tile] = {int(first + group), ends[group], ends[group + 1], tile_ends[group]};
     }
     first_tile = end_tile;
     __syncthreads();
   }
-  for (int tile = first_tile + threadIdx.x; tile < params.count; tile += kThreads) params.spans[tile] = {-1};
+  for (int tile = first_tile + rank; tile < params.count; tile += step) params.spans[tile] = {-1};
 }
 
 }  // namespace
@@ -72,7 +72,7 @@ Status list_group_spans(const Launch& launch, Job& job, int tile_extent) {
   job.spans = static_cast<GroupSpan*>(spans);
   const Params params{job.offsets, static_cast<GroupSpan*>(spans), job.groups,        int(grouped_extent(job)),
                       count,       Divisor::of(tile_extent),       job.groups_along_k};
-  return launch_kernel<list_spans>(launch, {1, kThreads}, params);
+  return launch_kernel<list_spans>(launch, {std::min(ceil_div(count, kThreads), kMaxBlocks), kThreads}, params);
 }
 
 }  // namespace fusedops

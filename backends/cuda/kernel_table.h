@@ -16,9 +16,11 @@ enum class Family : int32_t {
   kPortableSplit,   // mma.sync on float32 operands split into pairs of float16
   kPortableFloat,   // float32 multiply-adds
   kSmallHalf,       // mma.sync, in a kernel that is as short as can be
+  kSmallTf32,       // likewise
   kSmallFloat,      // float32 multiply-adds, likewise
   kPortableThin,    // multiply-adds on any dtype, by a few threads for each output element
   kHopperInteger,   // wgmma on int4 or int8 weights, decoded in registers
+  kSmallInteger,    // mma.sync on the same, for a few rows
   kHopperFp8,       // wgmma on e4m3 operands with group scales
 };
 
@@ -34,6 +36,7 @@ constexpr Architecture architecture_of(Family family) {
     case Family::kHopperNarrowed:
     case Family::kHopperSplit:
     case Family::kHopperInteger:
+    case Family::kSmallInteger:  // only for want of kernels for more rows on other cards
     case Family::kHopperFp8:
       return Architecture::kSm90a;
     default:
@@ -64,7 +67,8 @@ inline constexpr KernelSpec kKernels[] = {
 inline constexpr int kKernelCount = std::size(kKernels);
 
 constexpr bool is_quantized(const KernelSpec& spec) {
-  return spec.family == Family::kHopperInteger || spec.family == Family::kHopperFp8;
+  return spec.family == Family::kHopperInteger || spec.family == Family::kSmallInteger ||
+         spec.family == Family::kHopperFp8;
 }
 
 // Such a kernel reads B as a pass of its own has split it.
@@ -75,13 +79,30 @@ constexpr bool is_split(const KernelSpec& spec) {
 // Such a kernel reads both operands as a pass of their own has converted them.
 constexpr bool is_narrowed(const KernelSpec& spec) { return spec.family == Family::kHopperNarrowed; }
 
-// Such a kernel takes only plain products, and its grid is the tiles.
+// In such a kernel each warp takes a share of K through stages of its own. It takes no gated products.
 constexpr bool is_small(const KernelSpec& spec) {
-  return spec.family == Family::kSmallHalf || spec.family == Family::kSmallFloat;
+  return spec.family == Family::kSmallHalf || spec.family == Family::kSmallTf32 || spec.family == Family::kSmallFloat ||
+         spec.family == Family::kSmallInteger;
 }
 
+// A small kernel loads an operand of up to this size through L1, since thread blocks would else queue in L2 for its few
+// lines. Larger ones stream faster without.
+constexpr int kMaxBytesViaL1 = 64 << 10;
+
+// Whether a thread block finds its groups from the offsets (portable/group_cursor.cuh), with no pass before it. The
+// other small kernels take no groups, since they would seldom win.
+constexpr bool finds_groups(const KernelSpec& spec) {
+  return spec.family == Family::kPortableThin ||
+         (is_small(spec) && !is_quantized(spec) && (spec.rows == 16 || spec.buffers == 1));
+}
+
+// How many tiles a thread block of a small kernel takes side by side in a grouped product.
+constexpr int teams_of(const KernelSpec& spec) { return std::max(4 / spec.buffers, 1); }
+
 // Such a kernel is persistent, needs aligned operands and may run in clusters.
-constexpr bool uses_tma(const KernelSpec& spec) { return architecture_of(spec.family) >= Architecture::kSm90a; }
+constexpr bool uses_tma(const KernelSpec& spec) {
+  return architecture_of(spec.family) >= Architecture::kSm90a && !is_small(spec);
+}
 
 // Of a grid's second and third axes.
 constexpr int64_t kMaxGridSide = 65535;
@@ -96,6 +117,7 @@ constexpr bool can_gate(int tile_cols) { return tile_cols % 128 == 0; }
 constexpr int blocks_per_sm(const KernelSpec& spec) {
   if (uses_tma(spec)) return spec.consumers == 1 ? 2 : 1;
   if (spec.family == Family::kPortableThin) return 4;
+  if (spec.family == Family::kSmallInteger) return 16 / spec.buffers;
   // As many as an H100's registers and shared memory allow.
   const int sums_per_thread = spec.rows * spec.cols * spec.consumers / (32 * spec.buffers);
   const bool sums_twice = spec.family == Family::kPortableFloat || spec.family == Family::kSmallFloat ||
@@ -130,6 +152,7 @@ struct Plan {
   int slices;     // parts of K whose float32 accumulators go through scratch memory to a second kernel
   int swizzle;    // height, in clusters, of the bands that the tiles are walked in
   int stream;     // 1: the K of the tiles that would leave the last wave part empty is shared out evenly (stream-K)
+  int stack;      // 1: a batch that shares B is copied into one tall A, and a second kernel deals the result out again
 };
 
 // Whether a thread block that keeps to one column of tiles can keep its `blocks` of B in shared memory.

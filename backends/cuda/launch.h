@@ -72,7 +72,9 @@ Status launch_portable_half(const Launch& launch, const Job& job, const Plan& pl
 Status launch_portable_tf32(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_split(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_small_half(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_small_tf32(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_small_float(const Launch& launch, const Job& job, const Plan& plan);
+Status launch_small_grouped(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_thin(const Launch& launch, const Job& job, const Plan& plan);
 Status launch_portable_float(const Launch& launch, const Job& job, const Plan& plan);
 

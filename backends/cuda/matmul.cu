@@ -28,9 +28,11 @@ Status launch_product(const Launch& launch, const Job& job, const Plan& plan) {
     case Family::kPortableSplit:
       return launch_portable_split(launch, job, plan);
     case Family::kSmallHalf:
-      return launch_small_half(launch, job, plan);
+      return (job.offsets ? launch_small_grouped : launch_small_half)(launch, job, plan);
+    case Family::kSmallTf32:
+      return (job.offsets ? launch_small_grouped : launch_small_tf32)(launch, job, plan);
     case Family::kSmallFloat:
-      return launch_small_float(launch, job, plan);
+      return (job.offsets ? launch_small_grouped : launch_small_float)(launch, job, plan);
     case Family::kPortableThin:
       return launch_portable_thin(launch, job, plan);
     default:
@@ -38,16 +40,29 @@ Status launch_product(const Launch& launch, const Job& job, const Plan& plan) {
   }
 }
 
-Status launch_in_slices(const Launch& launch, const Job& job, const Plan& plan) {
+// The kernel stores plain float32 sums, and a second one runs the epilogue. A swapped gated product has its two
+// matrices on A's side, where no tile takes both, so the kernel runs for each.
+Status launch_and_join(const Launch& launch, const Job& job, const Plan& plan) {
   const int64_t pitch = ceil_div(job.b.extent, 4) * 4;
   Matrix partial{nullptr, job.a.extent * pitch, pitch, 1, DType::kFloat32};
-  FUSEDOPS_TRY(launch.scratch(job.batch * plan.slices * partial.batch_stride * 4, partial.data));
+  const int64_t sums = job.batch * plan.slices * partial.batch_stride;
+  FUSEDOPS_TRY(launch.scratch((job.a.up ? 2 : 1) * sums * 4, partial.data));
   Job bare = job;
+  bare.a.up = bare.up_product = nullptr;
   bare.epilogue = {Activation::kPRelu, /*scale=*/1.0f, /*beta=*/0.0f, /*slope=*/1.0f};
   bare.epilogue.out = partial;
   bare.out_layout = Layout::kRow;
   bare.vectors_along_rows = false;
+  if (plan.stack) {  // A has been repacked, so its matrices follow each other as the sums' do
+    bare.a.extent *= job.batch;
+    bare.batch = bare.a.count = 1, bare.a.batch_stride = 0;
+  }
   FUSEDOPS_TRY(launch_product(launch, bare, plan));
+  if (job.a.up) {
+    bare.a.data = job.a.up, bare.follows_repack = false;
+    bare.epilogue.out.data = static_cast<float*>(partial.data) + sums;
+    FUSEDOPS_TRY(launch_product(launch, bare, plan));
+  }
   return join_slices(launch, job, partial, plan.slices);
 }
 
@@ -55,8 +70,8 @@ Status make_readable(const Launch& launch, Job& job, const Mapping& mapping) {
   Repack wishes[2];
   int count = 0;
   for (Operand* operand : {&job.a, &job.b}) {
-    const Layout wanted = mapping.layout_as_read(operand == &job.b);
-    if (wanted != operand->layout) wishes[count++] = {operand, wanted};
+    const bool is_b = operand == &job.b;
+    if (mapping.repacks(is_b)) wishes[count++] = {operand, mapping.layout_as_read(is_b)};
   }
   job.follows_repack = count && mapping.spec.family == Family::kHopperSplit;
   return count ? repack(launch, job.k, wishes, count, job.follows_repack) : nullptr;
@@ -106,9 +121,10 @@ Status launch_library(const Launch& launch, Job& job, MatmulProblem problem, Mat
 Status launch_kernels(const Launch& launch, Job& job, const Mapping& mapping) {
   const Plan& plan = mapping.plan;
   if (plan.swap) swap_sides(job);
-  FUSEDOPS_TRY(list_group_spans(launch, job, plan.swap ? mapping.spec.cols : mapping.spec.rows));
+  if (!finds_groups(mapping.spec))
+    FUSEDOPS_TRY(list_group_spans(launch, job, plan.swap ? mapping.spec.cols : mapping.spec.rows));
   FUSEDOPS_TRY(make_readable(launch, job, mapping));
-  return plan.slices > 1 ? launch_in_slices(launch, job, plan) : launch_product(launch, job, plan);
+  return mapping.is_joined() ? launch_and_join(launch, job, plan) : launch_product(launch, job, plan);
 }
 
 Status run(const Launch& launch, const MatmulProblem& problem, const MatmulExtension& extension) {

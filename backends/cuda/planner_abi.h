@@ -7,9 +7,11 @@
 // kind: one of kKindNames in planner/signature.cpp. For grouped kinds, batch is the number of groups.
 // a, b, out: "row" (dense rows) or "col" (dense columns) when each starts on 16 bytes, "row-unaligned" or
 // "col-unaligned" when not, and "strided" when neither axis is dense.
+// " shared-a" or " shared-b" follows where one matrix serves a whole batch.
 //
 // A plan is text too: a kernel's name and its options, as in
-// "hopper_128x256_coop swap=0 multicast=2 split=1 slices=1 stream=0 swizzle=8". The library plan is "library".
+// "hopper_128x256_coop swap=0 multicast=2 split=1 slices=1 stream=0 swizzle=8", and " stack=1" follows where that is
+// set. The library plan is "library".
 // Returned strings stay valid until the thread's next call.
 #pragma once
 

@@ -31,13 +31,14 @@ __device__ __forceinline__ bool barrier_any(int name, bool vote) {
 }
 
 // Copies `valid_bytes` and fills the rest of kBytes with zeros.
-template <int kBytes>
+template <int kBytes, bool kViaL1 = (kBytes < 16)>
 __device__ __forceinline__ void cp_async(void* shared, const void* global, int valid_bytes) {
   const uint32_t target = shared_address(shared);
-  if constexpr (kBytes == 16) {
+  if constexpr (!kViaL1) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(valid_bytes));
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(global), "r"(valid_bytes));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(global), "r"(valid_bytes),
+                 "n"(kBytes));
   }
 }
 

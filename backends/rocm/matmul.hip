@@ -131,8 +131,8 @@ Status matmul(const MatmulProblem& problem, const MatmulExtension& extension, co
 fusedops::Status fusedops::launch_early(const void* kernel, const Context& context, const Geometry& geometry,
                                         const void* params) {
   void* arguments[] = {const_cast<void*>(params)};
-  const hipError_t error = hipLaunchKernel(kernel, geometry.grid, dim3(geometry.threads), arguments,
-                                           geometry.shared_bytes, static_cast<hipStream_t>(context.stream));
+  const hipError_t error = hipLaunchKernel(kernel, geometry.grid, geometry.threads, arguments, geometry.shared_bytes,
+                                           static_cast<hipStream_t>(context.stream));
   return error == hipSuccess ? nullptr : hipGetErrorString(error);
 }
 

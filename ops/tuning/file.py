@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     @property
     def bucket(self) -> str:
         """The signature with m rounded up to a power of two: the problems that share this plan."""
-        words = self.signature.split()
+        words = self.signature.partition(" shared")[0].split()
         words[M_FIELD] = str(1 << (int(words[M_FIELD]) - 1).bit_length())
         return " ".join(words)
 

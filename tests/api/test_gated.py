@@ -152,3 +152,18 @@ def test_every_plan(m, n, k, layout, dtype):
         assert_gated(out, *operands)
         assert_within(z, *expected_and_bound(a, b_gate))
         assert_within(up, *expected_and_bound(a, b_up))
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_plan_on_a_batch_whose_up_matrix_alone_is_unaligned(dtype):
+    batch, n, k = 2, 72, 520
+    a, both = (
+        torch.randn(shape, device="cuda").to(dtype) * k**-0.25 for shape in ((batch, 3, k), 2 * batch * n * k + 1)
+    )
+    b_gate, b_up = (part.view(batch, n, k).mT for part in (both[: batch * n * k], both[-batch * n * k :]))
+    ops.matmul_gated_silu(a, b_gate, b_up)
+    for plan in list(plans_with_each_option()):
+        with planner.force_plan(plan):
+            assert_gated(ops.matmul_gated_silu(a, b_gate, b_up), a, b_gate, b_up)

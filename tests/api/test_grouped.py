@@ -265,6 +265,54 @@ def test_every_plan(gated, layout, dtype):
 
 
 @pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("dtype", "n", "k"), [(torch.bfloat16, 72, 264), (torch.float16, 5, 37), (torch.float32, 36, 70)]
+)
+def test_small_pass(dtype, n, k):
+    a, b, bias = (torch.randn(shape, device="cuda").to(dtype) / 3 for shape in ((30, k), (5, k, n), (5, n)))
+    check(a, b, [0] * 5)
+    for plan in list(plans_with_each_option()):
+        with planner.force_plan(plan):
+            check(a, b, [1, 20, 3, 20, 27], bias, activation="gelu")
+
+
+def dealt_offsets(rows, groups):
+    """Even, random, sparse and disordered offsets."""
+    even = torch.arange(1, groups + 1) * rows // groups
+    random = torch.randint(rows + 1, (groups,)).sort().values
+    disordered = even + torch.randint(-3, 4, (groups,))
+    disordered[groups // 3] = rows // 2
+    return even, random, random // 97 * 97, disordered, torch.full((groups,), rows - 1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dtype", "tf32"), [*((dtype, False) for dtype in DTYPES), (torch.float32, True)])
+@pytest.mark.parametrize(
+    ("rows", "groups", "n", "k", "layout"),
+    [(9000, 4500, 40, 72, "col"), (2100, 30, 3, 333, "row"), (5, 2500, 72, 24, "row"), (700, 700, 1, 3, "col")],
+)
+def test_every_plan_finds_the_group_of_each_row(rows, groups, n, k, layout, dtype, tf32, monkeypatch):
+    """Small whole numbers make every product exact."""
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
+    a, b, bias = (
+        torch.randint(-1, 2, shape, device="cuda").to(dtype) for shape in ((rows, k), (groups, k, n), (groups, n))
+    )
+    b = lay_out(b, layout)
+    ops.grouped_matmul(a, b, torch.zeros(groups, dtype=torch.int32, device="cuda"))
+    plans = list(plans_with_each_option())
+    for offsets in dealt_offsets(rows, groups):
+        offsets = offsets.to("cuda", torch.int32)
+        group = torch.searchsorted(offsets.cummax(0).values, torch.arange(rows, device="cuda"), right=True)
+        used, group = group < groups, group.clamp(max=groups - 1)
+        expected = ((a[:, :, None] * b[group]).float().sum(1) + bias[group]) * used[:, None]
+        for plan in plans:
+            torch.full((rows, n), torch.nan, dtype=dtype, device="cuda")  # for the allocator to hand out again
+            with planner.force_plan(plan):
+                assert torch.equal(ops.grouped_matmul(a, b, offsets, bias).float(), expected), plan
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("n", [1024, 1021])
 def test_rows_after_the_last_group_are_zero_when_earlier_tiles_have_used_the_buffers(n):
     a, b = (torch.randn(shape, device="cuda").bfloat16() for shape in ((12000, 64), (2, 64, n)))

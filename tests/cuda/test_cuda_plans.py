@@ -43,6 +43,8 @@ CASES = [
     Case(264, 136, 72, a_batch=(2,), transposed_out=True),
     Case(3, 1, 3, a_batch=(700,), b_batch=(700,), activation="tanh", beta=1.0),
     Case(1, 2, 40001, a_layout="strided"),
+    Case(4, 136, 201, a_layout="col", a_batch=(70,), transposed_out=True),  # stacked, as on a convolution's 2x2 maps
+    Case(72, 7, 136, b_batch=(30,), activation="gelu", beta=2.0),  # stacked after a swap
     Case(8, 24, 17000),  # a sum that leaves the tensor cores on its way
 ]
 
@@ -148,6 +150,7 @@ def test_small_pass(kernel):
     cases.append(Case(264, 72, 776))  # deep enough for multicast and stream-K
     cases.append(Case(34, 202, 202))  # copiers, shifted stores, and the last piece of a join
     cases.append(Case(3, 5, 4104))  # thin
+    cases.append(Case(3, 21, 40, a_layout="col", a_batch=(5,), transposed_out=True))  # stacked
     served = list(precisions(kernel))[:1]
     run_kernel(kernel, (Trial(replace(case, dtype=dtype), tf32) for dtype, tf32 in served for case in cases))
 

@@ -70,7 +70,7 @@ def test_large_problems_take_the_hopper_kernels(hopper, dtype):
 
 @pytest.mark.parametrize("card", [H20, H800], ids=["H20", "H800"])
 def test_hoppers_variants_take_its_kernels(hopper, card):
-    for signature in (plain(4096, 4096, 4096), plain(16, 4096, 4096), plain(512, 4096, 4096, "tf32")):
+    for signature in (plain(4096, 4096, 4096), plain(64, 4096, 4096), plain(512, 4096, 4096, "tf32")):
         assert best(signature, card).plan.startswith("hopper")
 
 

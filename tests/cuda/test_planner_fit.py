@@ -14,8 +14,8 @@ def held_out(tmp_path_factory):
 
 
 def test_choices_on_problems_that_the_fit_did_not_see(held_out):
-    assert len(held_out.signatures) > 150, "too few of the timed plans are still offered: time them afresh"
-    assert held_out.loss(fit_planner.constants()) < 1.05
+    assert len(held_out.signatures) > 1000, "too few of the timed plans are still offered: time them afresh"
+    assert held_out.loss(fit_planner.constants()) < 1.04
 
 
 def test_the_fit_mends_spoiled_constants(held_out):

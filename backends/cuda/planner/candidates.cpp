@@ -10,28 +10,42 @@ namespace {
 constexpr double kMaxUnits = INT32_MAX;  // the scheduler's counters
 constexpr int kMaxSplit = 8;             // the largest portable cluster
 constexpr int kMaxOneWarpK = 512;  // over which one warp's float32 sum meets too many roundings for the error bound
+constexpr int kMaxTf32Run = 4096;  // of K, that one warp may add up in the tensor cores, which truncate
 constexpr int kMaxThinSide = 8;    // the thin kernel reads an operand again for each row or column of the other
+constexpr int kMaxSmallIntegerRows = 1024;  // that kernel decodes the weight again for every 16
+constexpr int kMaxStackedRows = 127;        // of each matrix; more fill most of their tiles as they are
+constexpr int kMaxSwappedGatedRows = 256;   // with more, the sums' trip through memory costs more than a swap saves
+constexpr double kNarrowedHandicap = 1.05;  // it must win clearly, since data of very wide range doubles its time
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
-  const bool is_float = s.input == DType::kFloat32;
+  const bool is_float = s.input == DType::kFloat32, is_ungated = s.kind == Kind::kPlain || s.kind == Kind::kGrouped;
   if (!runs_on(architecture_of(spec.family), card) || is_quantized(spec) != s.quantized()) return false;
   if (s.k == 0 && !reads_unaligned(spec)) return false;
   if (spec.family == Family::kPortableHalf) return !is_float;
   if (spec.family == Family::kPortableTf32) return s.tf32;
   if (spec.family == Family::kPortableSplit) return is_float && s.k > 0 && s.kind != Kind::kGroupedOuter;
   if (spec.family == Family::kPortableFloat) return is_float;
-  if (spec.family == Family::kPortableThin) return s.kind == Kind::kPlain && std::min(s.m, s.n) <= kMaxThinSide;
+  if (spec.family == Family::kPortableThin) {
+    const int64_t rows = s.grouped() ? s.m / s.batch : s.m;
+    return is_ungated && std::min(rows, s.n) <= kMaxThinSide;
+  }
   if (std::max({s.batch, s.m, s.n, s.k}) > kMax32BitExtent) return false;
   if (is_narrowed(spec)) return s.tf32 && s.kind == Kind::kPlain;
+  if (spec.family == Family::kSmallInteger)
+    return !is_float && s.kind != Kind::kFp8 && !s.grouped() && s.m <= kMaxSmallIntegerRows &&
+           s.k < kMax32BitExtent / 2;
   if (is_small(spec)) {
-    const bool fits_grid = s.m <= kMaxGridSide * spec.rows && s.n <= kMaxGridSide * spec.cols;
+    const bool fits_grid = s.grouped() || (s.m <= kMaxGridSide * spec.rows && s.n <= kMaxGridSide * spec.cols);
     if (is_float && spec.consumers == 1 && s.k > kMaxOneWarpK) return false;
+    if (spec.family == Family::kSmallTf32 && s.k > kMaxTf32Run * spec.consumers) return false;
     const bool dense = s.a != Layout::kStrided && s.b != Layout::kStrided;
-    return s.kind == Kind::kPlain && is_float == (spec.family == Family::kSmallFloat) && dense && fits_grid;
+    const bool has_precision =
+        spec.family == Family::kSmallTf32 ? s.tf32 : is_float == (spec.family == Family::kSmallFloat);
+    return is_ungated && (!s.grouped() || finds_groups(spec)) && has_precision && dense && fits_grid;
   }
   if (s.kind == Kind::kGroupedOuter && (is_float || spec.cols < 64)) return false;
   if (s.quantized()) return !is_float && (s.kind == Kind::kFp8) == (spec.family == Family::kHopperFp8);
-  return (is_float && !s.tf32) == (spec.family == Family::kHopperSplit) && (!s.gated() || can_gate(spec.cols));
+  return (is_float && !s.tf32) == (spec.family == Family::kHopperSplit);
 }
 
 template <typename AnyMapping>
@@ -45,15 +59,11 @@ bool within_limits(const Mapping& m, const Card& card) {
          m.scratch_bytes(card) <= scratch_limit(m);
 }
 
-// A cluster lies within one group of multiprocessors. Most groups have 16 or 18, but one may have as few as 8.
-int clusters_at_once(int size, const Card& card) {
-  return size <= 2 ? card.multiprocessors / size : (card.multiprocessors - 8) / 17 * (16 / size) + 8 / size;
-}
-
 // Ways to share out K, as (split, slices), when the tiles alone leave multiprocessors idle.
 std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& card) {
   std::vector<std::pair<int, int>> cuts = {{1, 1}};
-  if ((whole.signature.grouped() && !whole.signature.quantized()) || whole.spec.pingpong) return cuts;
+  const bool grouped = whole.signature.grouped(), quantized = whole.signature.quantized();
+  if ((grouped && !quantized && !whole.plan.swap) || whole.spec.pingpong) return cuts;
   const double room = card.multiprocessors * blocks_per_sm(whole.spec) / whole.tiles;
   const int most = std::min(room, whole.blocks / (uses_tma(whole.spec) ? 1 : 2));
   const bool clusters =
@@ -61,8 +71,8 @@ std::vector<std::pair<int, int>> cuts_of_k(const Mapping& whole, const Card& car
   for (int split = 2; clusters && split <= std::min(most, kMaxSplit); ++split) {
     if (whole.tiles <= clusters_at_once(split, card) * blocks_per_sm(whole.spec)) cuts.emplace_back(split, 1);
   }
-  if (whole.signature.quantized() || (is_small(whole.spec) && whole.batch > 1)) return cuts;
-  for (int slices = most; !whole.signature.gated() && slices >= 2 && slices > most / 8; slices /= 2) {
+  if (grouped || quantized || (is_small(whole.spec) && whole.batch > 1)) return cuts;
+  for (int slices = most; whole.sides == 1 && !whole.plan.stack && slices >= 2 && slices > most / 8; slices /= 2) {
     cuts.emplace_back(1, slices);
   }
   return cuts;
@@ -79,6 +89,19 @@ bool may_stream(const Mapping& whole, const Card& card) {
   const double wave = card.multiprocessors * blocks_per_sm(whole.spec), last_wave = std::fmod(whole.tiles, wave);
   return uses_tma(whole.spec) && !whole.spec.pingpong && !whole.signature.has_offsets() &&
          whole.blocks >= kMaxStreamParts && last_wave > 0 && last_wave < 0.95 * wave && whole.blocks * wave < kMaxUnits;
+}
+
+bool may_swap(const KernelSpec& spec, const Signature& s) {
+  if (is_small(spec)) return false;
+  if (s.kind == Kind::kGrouped) return spec.family == Family::kHopper;
+  if (s.kind != Kind::kGated) return s.kind == Kind::kPlain;
+  return s.k > 0 && s.m <= kMaxSwappedGatedRows && 1.0 * s.batch * s.n * (s.m + 3) < kMaxUnits;
+}
+
+bool may_stack(const Mapping& whole) {
+  const bool shares_b = whole.batch > 1 && whole.a_count == whole.batch && whole.b_count == 1;
+  return whole.signature.kind == Kind::kPlain && shares_b && whole.rows <= kMaxStackedRows && whole.spec.rows >= 64 &&
+         !is_small(whole.spec) && whole.signature.k > 0 && whole.batch * whole.rows * (whole.cols + 3) < kMaxUnits;
 }
 
 bool walks_in_bands(const Mapping& m, const Card& card) {
@@ -106,7 +129,8 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
   const auto consider = [&](Plan plan) {
     const Mapping mapping{signature, plan};
     if (!within_limits(mapping, card)) return;
-    const double time = modelled_time(mapping, rates, fitted_costs());
+    const double time =
+        modelled_time(mapping, rates, fitted_costs()) * (is_narrowed(mapping.spec) ? kNarrowedHandicap : 1);
     const int usual = plan.swizzle = default_swizzle(mapping, card);
     result.push_back({plan, time, mapping.scratch_bytes(card)});
     if (!every_swizzle || signature.grouped() || !walks_in_bands(mapping, card) || mapping.col_tiles < 2) return;
@@ -115,22 +139,30 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
       if (swizzle != usual) result.push_back({plan, time * 1.02, mapping.scratch_bytes(card)});
     }
   };
+  const auto consider_cuts = [&](const Plan& whole) {
+    const Mapping mapping{signature, whole};
+    const bool writes_rows_only = architecture_of(mapping.spec.family) == Architecture::kSm80;
+    if ((writes_rows_only && is_col_dense(mapping.out)) || (whole.multicast > 1 && !may_multicast(mapping))) return;
+    if (mapping.sides > 1 && uses_tma(mapping.spec) && !can_gate(mapping.spec.cols)) return;
+    for (const auto& [split, slices] : cuts_of_k(mapping, card)) {
+      Plan cut = whole;
+      cut.split = split, cut.slices = slices;
+      consider(cut);
+    }
+    Plan streamed = whole;
+    streamed.stream = 1;
+    if (may_stream(mapping, card)) consider(streamed);
+  };
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     const KernelSpec& spec = kKernels[kernel];
     if (!serves(spec, signature, card)) continue;
     // A kernel for packed weights has them on one side only.
-    const int first_swap =
-        spec.family == Family::kHopperInteger || (spec.family == Family::kHopperFp8 && is_swapped_fp8(spec.cols));
-    for (int swap = first_swap; swap <= first_swap + (signature.kind == Kind::kPlain && !is_small(spec)); ++swap) {
-      for (int multicast = 1; multicast <= 2; ++multicast) {
-        const Plan whole{kernel, swap, multicast, 1, 1, 1, 0};
-        const Mapping mapping{signature, whole};
-        if (!uses_tma(spec) && is_col_dense(mapping.out)) continue;  // the portable kernel writes dense rows
-        if (multicast > 1 && !may_multicast(mapping)) continue;
-        for (const auto& [split, slices] : cuts_of_k(mapping, card)) {
-          consider({kernel, swap, multicast, split, slices, 1, 0});
-        }
-        if (may_stream(mapping, card)) consider({kernel, swap, multicast, 1, 1, 1, 1});
+    const int first_swap = is_quantized(spec) && (spec.family != Family::kHopperFp8 || is_swapped_fp8(spec.cols));
+    for (int swap = first_swap; swap <= first_swap + may_swap(spec, signature); ++swap) {
+      const Plan plain{kernel, swap, 1, 1, 1, 1};
+      for (int stack = 0; stack <= may_stack({signature, plain}); ++stack) {
+        for (int multicast = 1; multicast <= 2; ++multicast)
+          consider_cuts({kernel, swap, multicast, 1, 1, 1, 0, stack});
       }
     }
   }

@@ -46,6 +46,7 @@ Key bucket(int device, Signature signature) {
   int64_t m = 1;
   while (m < signature.m) m *= 2;
   signature.m = m;
+  signature.a_is_shared = signature.b_is_shared = false;  // the first release's files do not say
   signature.assume_the_usual();
   return {device, signature};
 }

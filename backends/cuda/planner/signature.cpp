@@ -13,6 +13,11 @@ constexpr std::array kLayoutNames = {"row", "col", "row-unaligned", "col-unalign
 constexpr std::array kKindNames = {"plain",         "gated", "grouped", "grouped-gated",
                                    "grouped-outer", "int4",  "int8",    "fp8"};
 
+// Words that stand at the end of a text only where they hold.
+constexpr const char *kSharedA = " shared-a", *kSharedB = " shared-b", *kStack = " stack=1";
+
+bool has_word(const std::string& text, const char* word) { return text.find(word) != std::string::npos; }
+
 // An unknown word gives the first value, which the caller's round trip to text then exposes.
 template <typename Enum, typename Names>
 Enum from_name(const Names& names, const std::string& word) {
@@ -46,23 +51,25 @@ Signature signature_of(const Job& job) {
           transposed(job.b.layout),
           job.out_layout,
           kind_of(job),
+          !job.offsets && job.a.count < job.batch,
+          !job.offsets && job.b.count < job.batch,
           EpilogueTraits::of(job.epilogue),
           job.a.in_words,
-          job.b.in_words,
-          !job.offsets && job.a.count < job.batch,
-          !job.offsets && job.b.count < job.batch};
+          job.b.in_words};
 }
 
 std::string to_text(const Signature& s) {
-  return format("%s %s %ld %ld %ld %ld %s %s %s %s", s.tf32 ? "tf32" : kDTypeNames[int(s.input)],
+  return format("%s %s %ld %ld %ld %ld %s %s %s %s%s%s", s.tf32 ? "tf32" : kDTypeNames[int(s.input)],
                 kDTypeNames[int(s.output)], s.batch, s.m, s.n, s.k, kLayoutNames[int(s.a)], kLayoutNames[int(s.b)],
-                kLayoutNames[int(s.out)], kKindNames[int(s.kind)]);
+                kLayoutNames[int(s.out)], kKindNames[int(s.kind)], s.a_is_shared ? kSharedA : "",
+                s.b_is_shared ? kSharedB : "");
 }
 
 std::string to_text(const Plan& plan) {
   if (plan.kernel == kLibrary) return "library";
-  return format("%s swap=%d multicast=%d split=%d slices=%d stream=%d swizzle=%d", kKernels[plan.kernel].name,
-                plan.swap, plan.multicast, plan.split, plan.slices, plan.stream, plan.swizzle);
+  return format("%s swap=%d multicast=%d split=%d slices=%d stream=%d swizzle=%d%s", kKernels[plan.kernel].name,
+                plan.swap, plan.multicast, plan.split, plan.slices, plan.stream, plan.swizzle,
+                plan.stack ? kStack : "");
 }
 
 std::optional<Signature> parse_signature(const std::string& text) {
@@ -79,6 +86,7 @@ std::optional<Signature> parse_signature(const std::string& text) {
   s.b = from_name<Layout>(kLayoutNames, b);
   s.out = from_name<Layout>(kLayoutNames, out);
   s.kind = from_name<Kind>(kKindNames, kind);
+  s.a_is_shared = has_word(text, kSharedA), s.b_is_shared = has_word(text, kSharedB);
   const bool sizes_possible = std::min({s.batch, s.m, s.n}) > 0 && s.k >= 0;
   if (!sizes_possible || (s.output != s.input && s.output != DType::kFloat32) || to_text(s) != text) return {};
   s.assume_the_usual();
@@ -92,6 +100,7 @@ std::optional<Plan> parse_plan(const std::string& text) {
                   &plan.multicast, &plan.split, &plan.slices, &plan.stream, &plan.swizzle) != 6) {
     return {};
   }
+  plan.stack = has_word(text, kStack);
   for (plan.kernel = 0; plan.kernel < kKernelCount; ++plan.kernel) {
     if (to_text(plan) == text) return plan;
   }

@@ -31,15 +31,14 @@ struct Signature {
   int64_t m, n, k;
   Layout a, b, out;  // of a[m, k], b[k, n] and out[m, n]
   Kind kind;
+  bool a_is_shared = false, b_is_shared = false;  // one matrix serves the whole batch
   // The rest is not part of the text.
   EpilogueTraits epilogue;
-  bool a_in_words = false, b_in_words = false;    // as Operand::in_words
-  bool a_is_shared = false, b_is_shared = false;  // one matrix serves the whole batch
+  bool a_in_words = false, b_in_words = false;  // as Operand::in_words
 
   // What the text implies, for dense operands.
   void assume_the_usual() {
     epilogue = {gated() ? Activation::kSilu : Activation::kPRelu, !gated() && kind != Kind::kGroupedOuter};
-    a_is_shared = b_is_shared = false;
     a_in_words = a != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(a) ? m : k) % 2 == 0);
     b_in_words = b != Layout::kStrided && (input_bytes() == 4 || (is_col_dense(b) ? k : n) % 2 == 0);
   }

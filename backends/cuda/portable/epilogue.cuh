@@ -20,6 +20,22 @@ inline Finish finish_for(const Job& job) {
   return job.out_layout == Layout::kRow && job.b.extent % 4 == 0 ? Finish::kVectors : Finish::kElements;
 }
 
+// Finishes the sums of kWidth neighbouring columns.
+template <typename Out, int kWidth>
+__device__ __forceinline__ void store_prelu(const Epilogue& epilogue, float (&v)[kWidth],
+                                            const BiasAlpha (&vectors)[kWidth], bool exists, Out* target) {
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    v[i] = activate<Activation::kPRelu>(scale_and_bias(epilogue, v[i], vectors[i]), vectors[i].slope);
+  }
+  using Bits = Pack<Out, kWidth>;
+  if constexpr (kWidth == 1) {
+    store_if(exists, target, v[0]);
+  } else {
+    store_bits_if(exists, target, bits_as<typename Bits::Access>(Bits::rounded(v)));
+  }
+}
+
 template <typename S>
 class TileEpilogue {
   static constexpr int kVectorLength = std::max(S::kRows, S::kCols);
@@ -95,16 +111,7 @@ class TileEpilogue {
         const int row = top + turn * kDown;
         float v[kWidth];
         join<kWidth>(v, row, col);
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          v[i] = activate<Activation::kPRelu>(scale_and_bias(job_.epilogue, v[i], vectors[i]), vectors[i].slope);
-        }
-        using Bits = Pack<Out, kWidth>;
-        if constexpr (kWidth == 1) {
-          store_if(row < rows, target, v[0]);
-        } else {
-          store_bits_if(row < rows, target, bits_as<typename Bits::Access>(Bits::rounded(v)));
-        }
+        store_prelu(job_.epilogue, v, vectors, row < rows, target);
       }
     };
     sizeof(typename S::T) == 4 || out.dtype == DType::kFloat32 ? store_as(float{}) : store_as(typename S::T{});

@@ -22,7 +22,7 @@ struct Shape {
   static constexpr int kSliceThreads = kThreads / kKSlices, kBlocksPerSm = blocks_per_sm(kSpec);
   static constexpr int kABytes = kRows * kBlockK * sizeof(T), kBBytes = kCols * kBlockK * sizeof(T);
   static constexpr bool kReadsUnaligned = reads_unaligned(kSpec);
-  static constexpr bool kTf32 = kSpec.family == Family::kPortableTf32;
+  static constexpr bool kTf32 = kSpec.family == Family::kPortableTf32 || kSpec.family == Family::kSmallTf32;
 
   // The slices' accumulators meet in shared memory, in place of the stages. The largest tiles take two passes.
   static constexpr int kPassRows =

@@ -1,23 +1,23 @@
 // Products with too few rows or columns to fill any tile: dot products, a matrix by a vector, batches of tiny matrices.
-// A group of neighbouring threads shares out the K of each output element.
+// A team of neighbouring threads shares out the K of each output element.
 #include "../../common/divisor.cuh"
 #include "../../common/epilogue.cuh"
 #include "../../common/launch.cuh"
 #include "../../common/pack.cuh"
 #include "../launch.h"
-#include "../ptx.cuh"
+#include "group_cursor.cuh"
+#include "thin.h"
 
 namespace fusedops::portable {
 namespace {
 
-constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits, kWarpBits = 5;
-constexpr int kLoads = 4;  // of each operand that a thread has in flight
+using namespace thin;
 
 struct ThinParams {
   Job job;
-  Divisor cols, rows, slices;
-  uint32_t outputs;  // of every slice
-  int group_bits;
+  Divisor cols, rows, slices, share;  // see even_share()
+  uint32_t outputs;                   // of every slice
+  int team_bits;
   int64_t slice_k;
 };
 
@@ -41,25 +41,37 @@ __device__ __forceinline__ float partial_dot(const T* a, int64_t a_step, const T
   return total;
 }
 
-// Leaves each group's total in its first thread.
-__device__ __forceinline__ float sum_over_group(float sum, int group) {
+// Leaves each team's total in its first thread.
+__device__ __forceinline__ float sum_over_team(float sum, int team) {
 #pragma unroll 1
-  for (int step = min(group, 32) / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
-  if (group <= 32) return sum;
+  for (int step = min(team, 32) / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
+  if (team <= 32) return sum;
   __shared__ float of_warps[kThreads / 32];
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
   __syncthreads();
-  if (threadIdx.x % group == 0) {
-    for (int warp = 1; warp < group / 32; ++warp) sum += of_warps[threadIdx.x / 32 + warp];
+  if (threadIdx.x % team == 0) {
+    for (int warp = 1; warp < team / 32; ++warp) sum += of_warps[threadIdx.x / 32 + warp];
   }
   return sum;
 }
 
-template <typename T, int kWidth>
+// Finds the group of the thread's row. Meanwhile its first loads are prefetched, as if the groups were equal.
+template <typename T>
+__device__ __forceinline__ uint32_t find_group(const ThinParams& params, uint32_t row, const T* a, const T* b,
+                                               bool loads) {
+  const Job& job = params.job;
+  if (loads) prefetch_l2(a);
+  if (loads && job.a.extent >= job.groups) prefetch_l2(b + params.share.quotient(row) * job.b.batch_stride);
+  GroupCursor cursor;
+  cursor.start<kThreads>(job, params.cols.quotient(blockIdx.x << kThreadBits - params.team_bits), threadIdx.x);
+  return cursor.seek_each(job, row);
+}
+
+template <typename T, int kWidth, bool kGrouped>
 __global__ void __launch_bounds__(kThreads) thin_kernel(const __grid_constant__ ThinParams params) {
   const Job& job = params.job;
-  const int group = 1 << params.group_bits, member = threadIdx.x & group - 1;
-  const uint32_t output = (blockIdx.x << kThreadBits - params.group_bits) + (threadIdx.x >> params.group_bits);
+  const int team = 1 << params.team_bits, member = threadIdx.x & team - 1;
+  const uint32_t output = (blockIdx.x << kThreadBits - params.team_bits) + (threadIdx.x >> params.team_bits);
   uint32_t col = min(output, params.outputs - 1), row = params.cols.take(col);
   const uint32_t out_batch = params.rows.take(row);
   uint32_t slice = out_batch;
@@ -67,21 +79,24 @@ __global__ void __launch_bounds__(kThreads) thin_kernel(const __grid_constant__ 
   const int64_t first = slice * params.slice_k + member * kWidth, end = min(job.k, (slice + 1) * params.slice_k);
   const T* a = static_cast<const T*>(job.a.data) + offset_of(job.a, batch, row, first);
   const T* b = static_cast<const T*>(job.b.data) + offset_of(job.b, batch, col, first);
-  const int step = group * kWidth;
+  const int step = team * kWidth;
   wait_and_launch_dependents();
-  const BiasAlpha bias_alpha = load_bias_alpha(job.epilogue, batch, job.vectors_along_rows ? row : col);
-  const float part = partial_dot<T, kWidth>(a, step * job.a.col_stride, b, step * job.b.col_stride, end - first, step);
-  const float sum = sum_over_group(part, group);
-  if (member == 0 && output < params.outputs) finish_element(job.epilogue, sum, bias_alpha, out_batch, row, col);
-}
-
-// Enough threads that each makes one round of loads; more than a warp only where the card would else be idle.
-int group_bits_for(int64_t loads, int64_t outputs, const KernelSpec& spec, const Card& card) {
-  const int64_t resident_threads = card.multiprocessors * blocks_per_sm(spec) * kThreads;
-  int bits = 0;
-  while (kLoads << bits < loads && bits < kThreadBits && (bits < kWarpBits || outputs << bits < resident_threads))
-    ++bits;
-  return bits;
+  const uint32_t b_batch = kGrouped ? find_group(params, row, a, b, first < end) : batch;
+  const bool padding = kGrouped && b_batch == job.groups;
+  if (kGrouped) b += b_batch * job.b.batch_stride;
+  const Epilogue& epilogue = job.epilogue;
+  const BiasAlpha bias_alpha = load_bias_alpha(epilogue, padding ? 0 : b_batch, job.vectors_along_rows ? row : col);
+  const int64_t k = padding ? 0 : end - first;
+  const float part = partial_dot<T, kWidth>(a, step * job.a.col_stride, b, step * job.b.col_stride, k, step);
+  const float sum = sum_over_team(part, team);
+  if (member > 0 || output >= params.outputs) return;
+  if (padding) {
+    for (void* data : {epilogue.out.data, epilogue.preactivation}) {
+      if (data) store_from_float(data, epilogue.out.dtype, offset_of(epilogue.out, 0, row, col), 0.0f);
+    }
+  } else {
+    finish_element(epilogue, sum, bias_alpha, out_batch, row, col);
+  }
 }
 
 }  // namespace
@@ -101,13 +116,17 @@ Status launch_portable_thin(const Launch& launch, const Job& job, const Plan& pl
                             Divisor::of(job.b.extent),
                             Divisor::of(job.a.extent),
                             Divisor::of(plan.slices),
+                            Divisor::of(job.offsets ? even_share(job) : 1),
                             outputs,
-                            group_bits_for(packs ? slice_k / kWidth : std::min(slice_k, job.k), outputs,
-                                           kKernels[plan.kernel], launch.card),
+                            team_bits(packs ? slice_k / kWidth : std::min(slice_k, job.k), outputs,
+                                      launch.card.multiprocessors * blocks_per_sm(kKernels[plan.kernel])),
                             slice_k};
-    const Geometry geometry{ceil_div(outputs, kThreads >> params.group_bits), kThreads};
-    return packs ? launch_kernel<thin_kernel<T, kWidth>>(launch, geometry, params)
-                 : launch_kernel<thin_kernel<T, 1>>(launch, geometry, params);
+    const Geometry geometry{ceil_div(outputs, kThreads >> params.team_bits), kThreads};
+    const auto launch_for = [&](auto grouped) {
+      return packs ? launch_kernel<thin_kernel<T, kWidth, grouped>>(launch, geometry, params)
+                   : launch_kernel<thin_kernel<T, 1, grouped>>(launch, geometry, params);
+    };
+    return job.offsets ? launch_for(std::true_type{}) : launch_for(std::false_type{});
   });
 }
 

@@ -11,7 +11,6 @@ namespace fusedops::portable {
 // Copying whole vectors takes half the instructions, so small tiles count lines that end within one as unaligned.
 template <typename S>
 void prepare_for_loader(Operand& operand, int64_t k) {
-  operand.in_words &= is_aligned(operand.up, 4);
   const bool col_dense = is_col_dense(operand.layout);
   if (S::kReadsUnaligned && is_aligned(operand.layout) &&
       (col_dense ? operand.extent : k) % kPackWidth<typename S::T>) {
@@ -53,12 +52,13 @@ class TileLoader {
   __device__ const T* source() const { return source_; }
 
   // Starts on the next block, of which `valid_k` values exist. Zeros take the place of all that does not.
-  __device__ __forceinline__ void load(uint8_t* stage, int valid_k) {
+  __device__ __forceinline__ void load(uint8_t* stage, int valid_k, bool via_l1 = false) {
     if (S::kReadsUnaligned && rarely(!is_aligned(operand_.layout))) {
       load_unaligned(stage, valid_k);
     } else {
       for_each_copy(valid_k, [&](int, uint32_t target, const T* source, int valid) {
-        cp_async<16>(stage + target, source, !S::kReadsUnaligned ? valid * sizeof(T) : valid > 0 ? 16 : 0);
+        const int bytes = !S::kReadsUnaligned ? valid * sizeof(T) : valid > 0 ? 16 : 0;
+        via_l1 ? cp_async<16, true>(stage + target, source, bytes) : cp_async<16>(stage + target, source, bytes);
       });
     }
     source_ += S::kBlockK * operand_.col_stride;

@@ -7,3 +7,7 @@
 {"hopper_quantized_fp8_128x256", Family::kHopperFp8, 128, 256, 256, 4, 2, false, 1},
 {"hopper_quantized_fp8_128x64", Family::kHopperFp8, 128, 64, 256, 8, 2, false, 0},
 {"hopper_quantized_fp8_64x16", Family::kHopperFp8, 64, 16, 256, 10, 1, false, 0},
+{"hopper_quantized_integer_small_64x16x512", Family::kSmallInteger, 64, 16, 1024, 3, 8, false, 8},
+{"hopper_quantized_integer_small_32x16x512", Family::kSmallInteger, 32, 16, 1024, 4, 8, false, 8},
+{"hopper_quantized_integer_small_32x16x1024", Family::kSmallInteger, 32, 16, 2048, 4, 16, false, 16},
+{"hopper_quantized_integer_small_16x16x1024", Family::kSmallInteger, 16, 16, 2048, 4, 16, false, 16},

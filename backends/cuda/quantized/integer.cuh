@@ -27,7 +27,7 @@ struct Integer : MainloopDefaults {
     const uint8_t *codes, *scales;
     int64_t strip_code_bytes, strip_scale_bytes;
     int strips_per_matrix;  // of a stack
-    int bits, group_shift;  // k >> group_shift is the group that k lies in
+    int bits, group_shift;  // see PackedWeight
     int block_code_bytes, block_scale_bytes, prefetch_blocks;
     CUtensorMap map;
   };
@@ -147,7 +147,7 @@ struct Integer : MainloopDefaults {
     operands.strip_scale_bytes = sizes.strip_scale_bytes;
     operands.bits = weight.encoding == Encoding::kInt4 ? 4 : 8;
     const int k = block_k_for(operands.bits);
-    operands.group_shift = weight.group_size ? __builtin_ctz(weight.group_size) : 31;
+    operands.group_shift = weight.group_shift();
     operands.block_code_bytes = k * 64 * operands.bits / 8;
     operands.block_scale_bytes = std::max(k >> operands.group_shift, 1) * PackedSizes::kGroupBytes;
     operands.prefetch_blocks = S::kConsumers == 1 ? 3 : 2;

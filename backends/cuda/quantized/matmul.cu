@@ -41,8 +41,8 @@ Status fusedops_matmul_quantized(const MatmulProblem* problem, const MatmulExten
   const KernelSpec& spec = kKernels[plan.kernel];
   FUSEDOPS_TRY(list_group_spans(launch, job, plan.swap ? spec.cols : spec.rows));
   const auto multiply = [&](const Job& job, const PackedWeight& weight) {
-    return is_fp8 ? launch_hopper_fp8(launch, job, plan, weight, tokens)
-                  : launch_hopper_integer(launch, job, plan, weight);
+    if (is_fp8) return launch_hopper_fp8(launch, job, plan, weight, tokens);
+    return (is_small(spec) ? launch_small_integer : launch_hopper_integer)(launch, job, plan, weight);
   };
   // Each weight is read once either way, and the second launch starts while the first ends.
   if (up_weight) {
