@@ -98,6 +98,12 @@ def test_an_unknown_card_leaves_every_compute_bound_product_to_the_library(dtype
         assert best(plain(*shape, dtype), UNKNOWN_CARD).plan == "library"
 
 
+@pytest.mark.parametrize("card", [planner.H100, A100, UNKNOWN_CARD], ids=str)
+def test_the_library_is_not_offered_where_it_can_lose_the_end_of_k(card):
+    for k, offered in ((15368, False), (15360, True)):
+        assert ("library" in [plan for plan, *_ in planner.candidate_plans(plain(51, 8, k), card)]) == offered
+
+
 def test_a_build_without_a_cards_best_kernels_says_so_once(monkeypatch):
     backend = BACKENDS["cuda"]
     has_hopper = any(name.startswith("hopper") for name in planner.kernel_names())

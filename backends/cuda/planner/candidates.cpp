@@ -115,10 +115,17 @@ int default_swizzle(const Mapping& m, const Card& card) {
   return 2048 / (m.spec.rows * m.plan.multicast);
 }
 
+// cuBLAS 13 can leave out the end of K, where it cuts a half product of few tiles into parts of whole blocks of 64.
+// On an H100, torch.mm loses the last 8 of K at 51x8x15368.
+bool library_may_lose_terms(const Signature& s) {
+  const bool has_few_tiles = 1.0 * s.batch * s.m * s.n <= 1 << 20;
+  return s.input != DType::kFloat32 && is_aligned(s.a) && is_aligned(s.b) && has_few_tiles && s.k > 1024 && s.k % 64;
+}
+
 bool library_serves(const LibraryMapping& m) {
   const Signature& s = m.signature;
   return !s.has_offsets() && !s.quantized() && s.k > 0 && std::max({s.batch, s.m, s.n, s.k}) <= kMax32BitExtent &&
-         m.scratch_bytes() <= scratch_limit(m);
+         m.scratch_bytes() <= scratch_limit(m) && !library_may_lose_terms(s);
 }
 
 }  // namespace
