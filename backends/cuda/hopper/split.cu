@@ -113,9 +113,9 @@ struct Split : MainloopDefaults {
     consumer.advance();
   }
 
-  // Stops at a block that must be taken in bands, or keeps the last stage and returns true.
+  // Stops at a block that must be taken in bands, or at `end`, where it keeps the last stage and returns true.
   template <bool kColDense>
-  static __device__ __forceinline__ bool multiply_whole(Consumer<Split>& consumer, int& block, int blocks,
+  static __device__ __forceinline__ bool multiply_whole(Consumer<Split>& consumer, int& block, int end,
                                                         Product& product, typename Product::Accumulators& partial) {
     const int row = opaque_row(consumer);
 #pragma unroll 1
@@ -126,7 +126,7 @@ struct Split : MainloopDefaults {
       start_products(product, a, consumer.b(block), consumer, kTakeTurns, partial);
       product.record(block, rows, a);
       add_products(product, notes_of(consumer, block), partial);
-      if (++block == blocks) return true;
+      if (++block == end) return true;
     }
   }
 
@@ -150,18 +150,20 @@ struct Split : MainloopDefaults {
     // Only repairs need the tile's place, and the loops have no registers to spare for it.
     const Tile in_local_memory = tile;
     asm volatile("" ::"l"(&in_local_memory) : "memory");
-    split::RowTops tops;
-    Product product(acc[0], tops);
+    split::Trail<S::kCols> trail;
+    Product product(acc[0], trail);
     typename Product::Accumulators partial = {};  // unless it is set, its registers stay taken through the epilogue
     pin(partial);
     const bool col_dense = operands.a.col_dense;
 #pragma unroll 1
     for (int block = 0;; release_stage(consumer)) {
-      if (col_dense ? multiply_whole<true>(consumer, block, tile.blocks, product, partial)
-                    : multiply_whole<false>(consumer, block, tile.blocks, product, partial))
-        break;
-      multiply_in_bands(consumer, block, col_dense, product, partial);
-      if (++block == tile.blocks) break;
+      const int end = block < trail.midway(tile.blocks) ? trail.midway(tile.blocks) : tile.blocks;
+      if (!(col_dense ? multiply_whole<true>(consumer, block, end, product, partial)
+                      : multiply_whole<false>(consumer, block, end, product, partial))) {
+        multiply_in_bands(consumer, block++, col_dense, product, partial);
+      }
+      if (block == tile.blocks) break;
+      if (block == trail.midway(tile.blocks)) product.keep_midway();
     }
     // The consumer's own rows of the last stage serve as scratch memory.
     const int row = consumer.warpgroup_row();

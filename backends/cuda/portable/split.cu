@@ -34,8 +34,8 @@ class SplitMainloop {
   __device__ __forceinline__ void start() { fill_b(0), fill_a(0); }
 
   __device__ __forceinline__ void multiply() {
-    split::RowTops tops;
-    Product product(acc_, tops);
+    split::Trail<S::kCols> trail;
+    Product product(acc_, trail);
     if (tile_.blocks == 0) return;
     typename Product::Accumulators partial;
 #pragma unroll 1
@@ -59,6 +59,7 @@ class SplitMainloop {
         product.add(partial, notes);
         if (!more) break;
       }
+      if (rarely(block + 1 == trail.midway(tile_.blocks))) product.keep_midway();
     }
     __syncthreads();
     const int region = threadIdx.x / split::kRegionThreads;

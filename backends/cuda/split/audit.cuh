@@ -31,21 +31,39 @@ struct LineHistory {
   __device__ bool needs_audit() const { return loss > 0.0f | size >= kSafeSize | selection() >= 0; }
 };
 
-// The exponent of each block's largest value in a thread's two rows. The four lanes that share the rows each keep every
-// fourth block's, in local memory.
-class RowTops {
+// What a thread keeps in local memory, for the few elements that the first check leaves in doubt.
+template <int kCols>
+class Trail {
  public:
-  static constexpr int kMostBlocks = 256;
+  static constexpr int kMostTops = 256;
 
-  __device__ __forceinline__ void set(int block, uint32_t upper_halves) {
-    if (block % 4u == threadIdx.x % 4) words_[block / 4u % (kMostBlocks / 4)] = upper_halves;
+  // After how many blocks the sums are kept; 0 where K is too short to repay that.
+  static __device__ int midway(int blocks) { return blocks < 16 ? 0 : blocks / 2; }
+
+  // Only those of rows that have lost something, so that most warps of ordinary data store nothing.
+  __device__ __forceinline__ void keep_midway(const float (&acc)[kCols / 2], const LineHistory (&rows)[2]) {
+    const bool keeps = __any_sync(kWholeWarp, rows[0].loss > 0.0f | rows[1].loss > 0.0f);
+    has_midway_ = keeps;
+    if (!keeps) return;
+#pragma unroll
+    for (int i = 0; i < kCols / 2; ++i) midway_sums_[i] = rows[i / 2 % 2].loss > 0.0f ? acc[i] : 0.0f;
   }
-  __device__ __forceinline__ uint32_t get(int block, int row) const {
-    return words_[block / 4u] << (row ? 0 : 16) & 0x7f800000;
+  __device__ __forceinline__ bool has_midway(int blocks) const { return midway(blocks) && has_midway_; }
+  __device__ __forceinline__ float midway_sum(int i) const { return midway_sums_[i]; }
+
+  // The exponent of each block's largest value in the thread's two rows. The four lanes that share the rows each keep
+  // every fourth block's.
+  __device__ __forceinline__ void keep_tops(int block, uint32_t upper_halves) {
+    if (block % 4u == threadIdx.x % 4) tops_[block / 4u % (kMostTops / 4)] = upper_halves;
+  }
+  __device__ __forceinline__ uint32_t top(int block, int row) const {
+    return tops_[block / 4u] << (row ? 0 : 16) & 0x7f800000;
   }
 
  private:
-  uint32_t words_[kMostBlocks / 4];
+  volatile float midway_sums_[kCols / 2];  // wide stores would dictate which registers hold the sums
+  volatile bool has_midway_;
+  uint32_t tops_[kMostTops / 4];
 };
 
 template <int kCols>
@@ -68,7 +86,7 @@ class Audit {
   // column thread() % kCols, whose norm was at most `col_norm` wherever a row was lossy. Leaves the true results in
   // `acc`, and returns whether it has used the scratch memory.
   static __device__ __forceinline__ bool run(const Region<kCols>& region, const LineHistory (&rows)[2],
-                                             const RowTops& tops, const LineHistory& col, float col_norm,
+                                             const Trail<kCols>& trail, const LineHistory& col, float col_norm,
                                              const float (&last)[kCount], float (&acc)[kCount]) {
     const bool audits = region.any(rows[0].needs_audit() | rows[1].needs_audit() | col.needs_audit());
     Bounds* cols = static_cast<Bounds*>(region.scratch[0]);
@@ -76,9 +94,13 @@ class Audit {
     if (audits) {
       if (region.thread() < kCols) cols[region.thread()] = Bounds::of(col, col_norm, kCol);
       region.meet();
-      doubtful = find_doubtful(rows, cols, last, acc);
-      if (rarely(__any_sync(kWholeWarp, doubtful != 0)) && region.tile.blocks <= RowTops::kMostBlocks) {
-        doubtful &= find_doubtful_by_blocks(region, rows, tops, acc);
+      // A result is a lower bound on its mass. So is any share of it, and several seldom cancel at once.
+      doubtful = find_doubtful(rows, cols, acc, [&](int i, float unit) { return last[i] * unit; });
+      if (rarely(__any_sync(kWholeWarp, doubtful != 0 && trail.has_midway(region.tile.blocks)))) {
+        doubtful &= find_doubtful(rows, cols, acc, [&](int i, float) { return trail.midway_sum(i); });
+      }
+      if (rarely(__any_sync(kWholeWarp, doubtful != 0 & region.tile.blocks <= trail.kMostTops))) {
+        doubtful &= find_doubtful_by_blocks(region, rows, trail, acc);
       }
     }
 #pragma unroll
@@ -104,20 +126,22 @@ class Audit {
     return word(1) << 32 | word(0);
   }
 
+  // `share(i, unit)` is a part of accumulator i; `unit` is that of the last block's product.
+  template <typename Share>
   static __device__ __forceinline__ uint64_t find_doubtful(const LineHistory (&rows)[2], const Bounds* cols,
-                                                           const float (&last)[kCount], const float (&acc)[kCount]) {
+                                                           const float (&acc)[kCount], Share share) {
     const auto row = [&](int i) { return Bounds::of(rows[i / 2 % 2], rows[i / 2 % 2].size * (2 * kBlockK), kRow); };
     const auto col = [&](int i) { return cols[Region<kCols>::col_of(i)]; };
-    // A result is a lower bound on its mass. So is one block's share of it, which seldom cancels when the whole does.
     return fall_short(
-        acc, [&](int i) { return fmaxf(fabsf(acc[i]), fabsf(last[i]) * (row(i).last_unit * col(i).last_unit)); },
+        acc, [&](int i) { return fmaxf(fabsf(acc[i]), fabsf(share(i, row(i).last_unit * col(i).last_unit))); },
         [&](int i) { return fmaf(row(i).loss, col(i).norm, row(i).norm * col(i).loss); });
   }
 
   // The same bound summed block by block, which is far less where a row's large blocks seldom meet a column's. The sum
   // is itself a product, with two terms for each block, and bfloat16 holds its factors exactly.
   static __device__ __forceinline__ uint64_t find_doubtful_by_blocks(const Region<kCols>& region,
-                                                                     const LineHistory (&rows)[2], const RowTops& tops,
+                                                                     const LineHistory (&rows)[2],
+                                                                     const Trail<kCols>& trail,
                                                                      const float (&acc)[kCount]) {
     constexpr float kFactor = kHeadroom / kLossBudget;
     float needed[kCount / 4][4] = {};
@@ -129,7 +153,7 @@ class Audit {
         const int own = first + 4 * half + threadIdx.x % 4, block = min(own, region.tile.blocks - 1);
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-          const uint32_t top = tops.get(block, r);
+          const uint32_t top = trail.top(block, r);
           const float loss = rows[r].loss > 0.0f ? Scale::of(top).unit() * (kRow.loss * kFactor) : 0.0f;
           const float norm = __uint_as_float(top) * (2 * kBlockK * kCol.loss * kFactor);
           a[2 * half + r] = own == block ? pack<__nv_bfloat16>(loss, norm) : 0;

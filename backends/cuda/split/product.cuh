@@ -3,7 +3,7 @@
 //   multiplies into `partial`: `low` by B's high plane and `shrunk` by its low plane for every step, and only then
 //     `high` by the high plane, so that the tensor cores, which truncate as they add, make four additions at full size;
 //   calls record(), best while the products run, and then add().
-// After the last block it calls finish().
+// After Trail::midway() blocks it calls keep_midway(), and after the last block it calls finish().
 //
 // Against a sparse B, a row's small values may be all that counts, so none is given up. load() then returns true, and
 // the block is taken in bands of magnitude, each with a scale of its own: load_band(), keep_band(), the products and
@@ -63,7 +63,7 @@ class Product {
  public:
   using Accumulators = float[kCols / 2];
 
-  __device__ __forceinline__ Product(Accumulators& acc, RowTops& tops) : acc_(acc), tops_(tops) {
+  __device__ __forceinline__ Product(Accumulators& acc, Trail<kCols>& trail) : acc_(acc), trail_(trail) {
 #pragma unroll
     for (float& sum : acc) sum = 0.0f;
   }
@@ -72,7 +72,7 @@ class Product {
   __device__ __forceinline__ bool load(int block, const Rows& rows, const ColumnNote* notes) {
     rows.load(x_);
     note_ = notes[threadIdx.x % kCols];
-    tops_.set(block, find_scales());
+    trail_.keep_tops(block, find_scales());
     return __any_sync(kWholeWarp, note_.sparse());
   }
 
@@ -150,10 +150,12 @@ class Product {
     }
   }
 
+  __device__ __forceinline__ void keep_midway() { trail_.keep_midway(acc_, rows_); }
+
   // `partial` is still the last block's. Returns whether the region's scratch memory was written.
   __device__ __forceinline__ bool finish(const Region<kCols>& region, const Accumulators& partial) {
     col_.last_unit = note_.sparse() ? 0.0f : note_.unit();  // which band came last depends on the other rows
-    return Audit<kCols>::run(region, rows_, tops_, col_, exposed_norm_, partial, acc_);
+    return Audit<kCols>::run(region, rows_, trail_, col_, exposed_norm_, partial, acc_);
   }
 
  private:
@@ -220,7 +222,7 @@ class Product {
   static __device__ __half2 as_half2(const uint32_t& bits) { return reinterpret_cast<const __half2&>(bits); }
 
   Accumulators& acc_;
-  RowTops& tops_;
+  Trail<kCols>& trail_;
   float x_[2][16];
   Scale scales_[2] = {};
   LineHistory rows_[2], col_;
