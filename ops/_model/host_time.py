@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.compat import is_autocast_on, is_plain_eager, stored
+from .enable import OVERRIDES
 
 # From about this many elements, a pass that fusing saves the device outlasts the time that it adds on the host.
 FEWEST_ELEMENTS = 1 << 22
@@ -35,8 +36,11 @@ def favours_as_written(x: Tensor, layer: nn.Module, activation: Any = None) -> b
         outputs = products / (layer.in_features or 1)
         if isinstance(activation, nn.PReLU):  # which takes PyTorch several kernels
             return False
-        is_float32 = not is_cast and x.dtype is torch.float32
-        return outputs < 4 * FEWEST_ELEMENTS and products < (512 if is_float32 else 4096) * FEWEST_ELEMENTS
+        if is_cast or x.dtype is not torch.float32:
+            return outputs < 8 * FEWEST_ELEMENTS and products < 8192 * FEWEST_ELEMENTS
+        if activation is None and OVERRIDES.requests:  # PyTorch's layer is on the same kernels
+            return True
+        return outputs < 4 * FEWEST_ELEMENTS and products < 512 * FEWEST_ELEMENTS
     if isinstance(layer, _CONVOLUTIONS):
         outputs = x.numel() * layer.out_channels / (layer.in_channels or 1)
         if layer.kernel_size[0] == 1:  # as a product it needs views, which cost more again

@@ -187,6 +187,16 @@ class Block(Parts):
         return self.prelu(self.a(x))
 
 
+@pytest.mark.cuda
+def test_a_lone_layer_trains_as_written_while_pytorch_is_on_our_kernels():
+    layer, x = ops.fuse(nn.Linear(1024, 1024, device="cuda")), torch.randn(4096, 1024, device="cuda")
+    fused = layer(x)
+    with ops.enable():
+        written = layer(x)
+    assert "Addmm" in written.grad_fn.name() and "Addmm" not in fused.grad_fn.name()
+    assert torch.equal(written, fused)
+
+
 def test_a_traced_model_runs_as_written_and_can_be_saved():
     model, x = torch.fx.symbolic_trace(Block()), torch.randn(5, 6)
     assert_fusing_keeps_results(model, x, calls=0)
