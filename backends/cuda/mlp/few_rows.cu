@@ -16,8 +16,13 @@ constexpr int kTileRows = 8, kMaxWarps = 16;
 
 // A warp waits for memory again after each kChunks of a row, which is worth doing only once.
 constexpr int kMaxRowBytes = 2 * kChunks * kChunkBytes;
-// An odd number of chunks keeps neighbouring rows of activations in different banks.
-constexpr int kPitch = kMaxRowBytes + kChunkBytes, kBufferBytes = kTileRows * kPitch;
+
+// A row of shared memory holds each stage's result in turn, so nothing is overwritten.
+constexpr int result_offset(int stage) {
+  return stage > 0 ? kMaxRowBytes + (stage - 1) * kMaxMlpWidth * sizeof(float) : 0;
+}
+// An odd number of chunks keeps neighbouring rows in different banks.
+constexpr int kPitch = result_offset(kMaxMlpDepth + 1) + kChunkBytes;
 
 // Stage 0 fetches the input, and each further one is a layer.
 struct Stage {
@@ -145,7 +150,7 @@ __device__ __forceinline__ void finish(float (&z)[4], const Stage& stage, float 
 
 template <typename T>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1) mlp_few_rows(const __grid_constant__ FewRowsParams params) {
-  __shared__ __align__(16) char buffers[2][kBufferBytes];
+  __shared__ __align__(16) char results[kTileRows * kPitch];
   const Share<T> share;
   const int64_t first_row = int64_t{blockIdx.x} * kTileRows;
   const Rows rows{first_row, int(min(params.m - first_row, int64_t{kTileRows}))};
@@ -156,8 +161,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) mlp_few_rows(const __grid_c
   for (int index = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); index < params.task_count; index += kMaxWarps) {
     const Task task = params.tasks[index];
     const Stage& stage = params.stages[task.stage];
-    const uint32_t source = shared_address(buffers[1 - task.stage % 2]);
-    const uint32_t target = shared_address(buffers[task.stage % 2]);
+    const uint32_t source = shared_address(results) + result_offset(task.stage - 1);
+    const uint32_t target = shared_address(results) + result_offset(task.stage);
     const bool is_input = task.stage == 0;
     const int col = task.first_row + 2 * share.pair;
     // The four lanes of a pair of rows fetch its two biases and its two slopes.
@@ -178,7 +183,6 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) mlp_few_rows(const __grid_c
       }
     } while ((first += kChunks) < chunks_of<T>(stage.matrix.cols));
     if (!is_input) finish(z, stage, term.value(), col, rows, target, share);
-    // bar.arrive would do, but racecheck reports hazards across it.
     if (stage.threads_after) named_barrier_sync(task.stage + 1, stage.threads_after);
     if (stage.results.out) store<T>(z, stage.results.out, stage.n, col, rows, 2 * share.quarter);
   }
