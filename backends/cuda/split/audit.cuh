@@ -40,16 +40,15 @@ class Trail {
   // After how many blocks the sums are kept; 0 where K is too short to repay that.
   static __device__ int midway(int blocks) { return blocks < 16 ? 0 : blocks / 2; }
 
-  // Only those of rows that have lost something, so that most warps of ordinary data store nothing.
-  __device__ __forceinline__ void keep_midway(const float (&acc)[kCols / 2], const LineHistory (&rows)[2]) {
-    const bool keeps = __any_sync(kWholeWarp, rows[0].loss > 0.0f | rows[1].loss > 0.0f);
-    has_midway_ = keeps;
-    if (!keeps) return;
+  // Only each sum's top byte, which is at least a quarter of it, since the tensor cores idle during these stores.
+  __device__ __forceinline__ void keep_midway(const float (&acc)[kCols / 2]) {
+    const auto pair = [&](int i) { return __byte_perm(__float_as_uint(acc[i]), __float_as_uint(acc[i + 1]), 0x73); };
 #pragma unroll
-    for (int i = 0; i < kCols / 2; ++i) midway_sums_[i] = rows[i / 2 % 2].loss > 0.0f ? acc[i] : 0.0f;
+    for (int i = 0; i < kCols / 2; i += 4) midway_bytes_[i / 4] = __byte_perm(pair(i), pair(i + 2), 0x5410);
   }
-  __device__ __forceinline__ bool has_midway(int blocks) const { return midway(blocks) && has_midway_; }
-  __device__ __forceinline__ float midway_sum(int i) const { return midway_sums_[i]; }
+  __device__ __forceinline__ float midway_sum(int i) const {
+    return __uint_as_float(midway_bytes_[i / 4] >> i % 4 * 8 << 24);
+  }
 
   // The exponent of each block's largest value in the thread's two rows. The four lanes that share the rows each keep
   // every fourth block's.
@@ -61,8 +60,7 @@ class Trail {
   }
 
  private:
-  volatile float midway_sums_[kCols / 2];  // wide stores would dictate which registers hold the sums
-  volatile bool has_midway_;
+  uint32_t midway_bytes_[kCols / 8];
   uint32_t tops_[kMostTops / 4];
 };
 
@@ -96,7 +94,7 @@ class Audit {
       region.meet();
       // A result is a lower bound on its mass. So is any share of it, and several seldom cancel at once.
       doubtful = find_doubtful(rows, cols, acc, [&](int i, float unit) { return last[i] * unit; });
-      if (rarely(__any_sync(kWholeWarp, doubtful != 0 && trail.has_midway(region.tile.blocks)))) {
+      if (rarely(__any_sync(kWholeWarp, doubtful != 0 & trail.midway(region.tile.blocks) > 0))) {
         doubtful &= find_doubtful(rows, cols, acc, [&](int i, float) { return trail.midway_sum(i); });
       }
       if (rarely(__any_sync(kWholeWarp, doubtful != 0 & region.tile.blocks <= trail.kMostTops))) {

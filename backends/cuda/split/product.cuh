@@ -150,7 +150,7 @@ class Product {
     }
   }
 
-  __device__ __forceinline__ void keep_midway() { trail_.keep_midway(acc_, rows_); }
+  __device__ __forceinline__ void keep_midway() { trail_.keep_midway(acc_); }
 
   // `partial` is still the last block's. Returns whether the region's scratch memory was written.
   __device__ __forceinline__ bool finish(const Region<kCols>& region, const Accumulators& partial) {
