@@ -16,19 +16,13 @@ constexpr int kTileRows = 8, kMaxWarps = 16;
 
 // A warp waits for memory again after each kChunks of a row, which is worth doing only once.
 constexpr int kMaxRowBytes = 2 * kChunks * kChunkBytes;
-
-// A row of shared memory holds each stage's result in turn, so nothing is overwritten.
-constexpr int result_offset(int stage) {
-  return stage > 0 ? kMaxRowBytes + (stage - 1) * kMaxMlpWidth * sizeof(float) : 0;
-}
-// An odd number of chunks keeps neighbouring rows in different banks.
-constexpr int kPitch = result_offset(kMaxMlpDepth + 1) + kChunkBytes;
+// An odd number of chunks keeps neighbouring rows of activations in different banks.
+constexpr int kPitch = kMaxRowBytes + kChunkBytes, kBufferBytes = kTileRows * kPitch;
 
 // Stage 0 fetches the input, and each further one is a layer.
 struct Stage {
-  View matrix;                        // the input, or the weight
-  int n;                              // the weight's rows
-  int threads_before, threads_after;  // that meet at the barrier on either side; none after the last stage
+  View matrix;  // the input, or the weight
+  int n;        // the weight's rows
   Activation activation;
   float slope;
   Vector bias, alpha;
@@ -42,7 +36,7 @@ struct Task {
 
 struct FewRowsParams {
   int64_t m;
-  int task_count;
+  int task_count, depth;
   Task tasks[(kMaxMlpDepth + 1) * kMaxMlpWidth / kBlockRows];
   Stage stages[kMaxMlpDepth + 1];
 };
@@ -150,19 +144,25 @@ __device__ __forceinline__ void finish(float (&z)[4], const Stage& stage, float 
 
 template <typename T>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1) mlp_few_rows(const __grid_constant__ FewRowsParams params) {
-  __shared__ __align__(16) char results[kTileRows * kPitch];
+  __shared__ __align__(16) char buffers[2][kBufferBytes];
   const Share<T> share;
   const int64_t first_row = int64_t{blockIdx.x} * kTileRows;
   const Rows rows{first_row, int(min(params.m - first_row, int64_t{kTileRows}))};
 
+  // One barrier lies before each layer. Every warp passes them all, since racecheck cannot follow partial ones.
+  int barriers = 0;
+  const auto wait_for_stage = [&](int stage) {
+#pragma unroll 1
+    for (; barriers < min(stage, params.depth); ++barriers) barrier_sync();
+  };
   wait_and_launch_dependents();
-  // A stage has at most half of kMaxWarps tasks, so no warp is on both sides of a barrier.
+  // A stage has fewer tasks than kMaxWarps, so a warp's are of different stages.
 #pragma unroll 1
   for (int index = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); index < params.task_count; index += kMaxWarps) {
     const Task task = params.tasks[index];
     const Stage& stage = params.stages[task.stage];
-    const uint32_t source = shared_address(results) + result_offset(task.stage - 1);
-    const uint32_t target = shared_address(results) + result_offset(task.stage);
+    const uint32_t source = shared_address(buffers[1 - task.stage % 2]);
+    const uint32_t target = shared_address(buffers[task.stage % 2]);
     const bool is_input = task.stage == 0;
     const int col = task.first_row + 2 * share.pair;
     // The four lanes of a pair of rows fetch its two biases and its two slopes.
@@ -178,14 +178,15 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) mlp_few_rows(const __grid_c
       if (is_input) {
         write_chunks(target + first * kChunkBytes, chunks, count, share);
       } else {
-        if (first == 0) named_barrier_sync(task.stage, stage.threads_before);
+        wait_for_stage(task.stage);
         multiply(z, chunks, count, source + first * kChunkBytes, share);
       }
     } while ((first += kChunks) < chunks_of<T>(stage.matrix.cols));
     if (!is_input) finish(z, stage, term.value(), col, rows, target, share);
-    if (stage.threads_after) named_barrier_sync(task.stage + 1, stage.threads_after);
+    wait_for_stage(task.stage + 1);
     if (stage.results.out) store<T>(z, stage.results.out, stage.n, col, rows, 2 * share.quarter);
   }
+  wait_for_stage(params.depth);
 }
 
 // Whether the rows of the input and of the weights are dense, and no longer than kMaxRowBytes.
@@ -205,30 +206,24 @@ bool has_few_rows(const Mlp& mlp, const Matrix& x, const Card& card) {
 Status launch_few_rows(const Launch& launch, const Mlp& mlp, const Matrix& x, const MlpResults* results) {
   if (!has_short_rows(mlp, x)) return "the kernel for few rows needs short, dense rows";
   FewRowsParams params;
-  params.m = mlp.m, params.task_count = 0;
-  // Returns the threads of a stage's tasks.
+  params.m = mlp.m, params.task_count = 0, params.depth = mlp.depth;
   const auto add_tasks = [&](int stage, int rows) {
     for (int row = 0; row < rows; row += kBlockRows) params.tasks[params.task_count++] = {uint8_t(stage), uint8_t(row)};
-    return 32 * ceil_div(rows, kBlockRows);
   };
   params.stages[0] = {view_of(x, 0, mlp.layers[0].k)};
-  int threads_before = add_tasks(0, kTileRows);
+  add_tasks(0, kTileRows);
   for (int index = 0; index < mlp.depth; ++index) {
     const MlpLayer& layer = mlp.layers[index];
     // The next layer reads whole chunks.
     const int padding = index + 1 < mlp.depth ? kChunkBytes / size_of(x.dtype) : 1;
-    const int threads = add_tasks(index + 1, ceil_div(layer.n, padding) * padding);
-    params.stages[index].threads_after = threads_before + threads;
+    add_tasks(index + 1, ceil_div(layer.n, padding) * padding);
     params.stages[index + 1] = {view_of(layer.weight, 0, layer.k),
                                 layer.n,
-                                threads_before + threads,
-                                0,
                                 layer.activation,
                                 layer.slope,
                                 layer.bias,
                                 layer.alpha,
                                 results[index]};
-    threads_before = threads;
   }
   const int threads = 32 * std::min(params.task_count, kMaxWarps);
   return for_element_type(x.dtype, [&](auto type) {
