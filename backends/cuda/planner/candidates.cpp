@@ -15,7 +15,13 @@ constexpr int kMaxThinSide = 8;    // the thin kernel reads an operand again for
 constexpr int kMaxSmallIntegerRows = 1024;  // that kernel decodes the weight again for every 16
 constexpr int kMaxStackedRows = 127;        // of each matrix; more fill most of their tiles as they are
 constexpr int kMaxSwappedGatedRows = 256;   // with more, the sums' trip through memory costs more than a swap saves
-constexpr double kNarrowedHandicap = 1.05;  // it must win clearly, since data of very wide range doubles its time
+
+// The model is fitted to normal data, and these plans lose more than others on real data.
+double handicap(const Mapping& m) {
+  if (is_narrowed(m.spec)) return 1.05;  // data of very wide range doubles its time
+  // The caller's a is the likelier to hold zeros and small values, which cost less in the presplit operand.
+  return is_split(m.spec) && !m.plan.swap ? 1.04 : 1;
+}
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
   const bool is_float = s.input == DType::kFloat32, is_ungated = s.kind == Kind::kPlain || s.kind == Kind::kGrouped;
@@ -136,8 +142,7 @@ std::vector<Candidate> candidates(const Signature& signature, const Card& card, 
   const auto consider = [&](Plan plan) {
     const Mapping mapping{signature, plan};
     if (!within_limits(mapping, card)) return;
-    const double time =
-        modelled_time(mapping, rates, fitted_costs()) * (is_narrowed(mapping.spec) ? kNarrowedHandicap : 1);
+    const double time = modelled_time(mapping, rates, fitted_costs()) * handicap(mapping);
     const int usual = plan.swizzle = default_swizzle(mapping, card);
     result.push_back({plan, time, mapping.scratch_bytes(card)});
     if (!every_swizzle || signature.grouped() || !walks_in_bands(mapping, card) || mapping.col_tiles < 2) return;
