@@ -156,3 +156,12 @@ def test_malformed_signatures_are_refused(signature):
 def test_a_plan_for_an_unknown_kernel_is_refused():
     with pytest.raises(ValueError, match="plan"):
         planner.pin_plan(0, plain(8, 8, 8), "no_such_kernel")
+
+
+@pytest.mark.parametrize(
+    ("problem", "swap"),
+    [("2048 2048 2048 row col row", 1), ("256 256 100000 col row row", 0), ("256 256 100000 col row col", 0)],
+)
+def test_a_level_float32_choice_goes_to_the_plan_that_suits_real_data(problem, swap):
+    plan = planner.candidate_plans(f"float32 float32 1 {problem} plain", planner.H100)[0].plan
+    assert "split_" in plan and f"swap={swap}" in plan

@@ -19,8 +19,10 @@ constexpr int kMaxSwappedGatedRows = 256;   // with more, the sums' trip through
 // The model is fitted to normal data, and these plans lose more than others on real data.
 double handicap(const Mapping& m) {
   if (is_narrowed(m.spec)) return 1.05;  // data of very wide range doubles its time
-  // The caller's a is the likelier to hold zeros and small values, which cost less in the presplit operand.
-  return is_split(m.spec) && !m.plan.swap ? 1.04 : 1;
+  // The caller's a is the likelier to hold zeros and small values, which cost less in the presplit operand. But both
+  // operands of a weight gradient may, and only an unswapped plan has bands for that.
+  const bool is_weight_gradient = is_col_dense(m.signature.a) && !is_col_dense(m.signature.b);
+  return is_split(m.spec) && bool(m.plan.swap) == is_weight_gradient ? 1.04 : 1;
 }
 
 bool serves(const KernelSpec& spec, const Signature& s, const Card& card) {
