@@ -63,7 +63,7 @@ def _show(
 ) -> None:
     if not results:
         return
-    title = ", ".join(value if name == "device" else f"{name} {value}" for name, value in machine.items())
+    title = report.title_of(machine)
     console = selection.make_console()
     console.print(Text(title))
     if machine["device"] == "cpu":

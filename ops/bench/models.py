@@ -181,10 +181,10 @@ def main(argv: list[str]) -> int:
         return selection.INTERRUPTED
     finally:  # what has been measured is shown, however the run ends
         console = selection.make_console()
-        console.print(", ".join(machine.values()), markup=False)
+        console.print(report.title_of(machine), markup=False)
         console.print(*(_table(mode, results) for mode in MODES if results))
     if args.chart:
         from .chart import draw_models
 
-        draw_models(results, ", ".join(machine.values()), args.chart)
+        draw_models(results, report.title_of(machine), args.chart)
     return 0

@@ -73,6 +73,10 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
+def title_of(machine: dict[str, str]) -> str:
+    return ", ".join(value if name == "device" else f"{name} {value}" for name, value in machine.items())
+
+
 def as_json(results: Sequence[Result], machine: dict[str, str], peak: Peak | None, planned: int) -> dict[str, Any]:
     return {
         "version": 1,
