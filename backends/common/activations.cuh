@@ -67,6 +67,10 @@ __device__ __forceinline__ float polynomial(float x, float sum, Floats... coeffi
 // The tail is within 2^-17 of itself; in float32 (tools/fit_normal_cdf.py), within about (1 + x^2) * 2^-22 too.
 template <typename Result = float>
 __device__ __forceinline__ float normal_cdf(float z) {
+#ifndef __CUDA_ARCH__
+  // gfx90a has no literal operands, and would spill the longer fit's coefficients.
+  if constexpr (sizeof(Result) == 4) return 0.5f * erfcf(-0.70710678f * z);
+#endif
   float exponent;
   if constexpr (sizeof(Result) == 2) {
     exponent = polynomial(fabsf(z), -1.79376627e-6f, 6.07259135e-5f, -9.23184096e-4f, 8.47684219e-3f, -5.38909324e-2f,
