@@ -72,6 +72,7 @@ def test_large_problems_take_the_hopper_kernels(hopper, dtype):
 def test_hoppers_variants_take_its_kernels(hopper, card):
     for signature in (plain(4096, 4096, 4096), plain(64, 4096, 4096), plain(512, 4096, 4096, "tf32")):
         assert best(signature, card).plan.startswith("hopper")
+    assert best(plain(16, 4096, 4096), card).plan.startswith(("hopper", "portable_small"))  # these two are level
 
 
 @pytest.mark.parametrize("name", OTHER_CARDS)
